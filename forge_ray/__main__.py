@@ -1,0 +1,3 @@
+from forge_ray.cli import app_main
+
+app_main()

@@ -1,0 +1,1 @@
+"""Training state to and from storage or memory."""

@@ -1,0 +1,5 @@
+"""Commands that make and show datasets."""
+
+import typer
+
+commands = typer.Typer()

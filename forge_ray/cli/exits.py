@@ -1,0 +1,16 @@
+"""How a failure leaves the process: 2 for bad input, 1 for anything else."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from forge_ray.errors import ForgeError
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ForgeError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, ForgeError) else 1)

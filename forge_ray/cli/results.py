@@ -1,0 +1,5 @@
+"""Commands that turn a checkpoint into a result."""
+
+import typer
+
+commands = typer.Typer()

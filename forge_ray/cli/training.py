@@ -1,0 +1,5 @@
+"""Commands that start and stop a run."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,20 @@
+"""A job's settings. Python, TOML and key=value set the same fields."""
+
+from forge_ray.config.data import Data
+from forge_ray.config.job import Checkpoint, Cluster, Job, Run
+from forge_ray.config.learning import Eval, Model, Optimizer, Train
+from forge_ray.config.watching import Metrics, Profiling
+
+__all__ = [
+    "Checkpoint",
+    "Cluster",
+    "Data",
+    "Eval",
+    "Job",
+    "Metrics",
+    "Model",
+    "Optimizer",
+    "Profiling",
+    "Run",
+    "Train",
+]

@@ -1,0 +1,13 @@
+"""Errors whose message is the whole story: commands print them with no traceback."""
+
+
+class ForgeError(Exception):
+    """The work could not be done."""
+
+    exit_code = 1
+
+
+class BadInput(ForgeError):
+    """The user can fix this. The message names the field or file, and the fix."""
+
+    exit_code = 2

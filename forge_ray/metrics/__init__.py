@@ -1,0 +1,1 @@
+"""From step reports to the journal and the trackers."""

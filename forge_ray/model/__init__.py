@@ -1,0 +1,1 @@
+"""The architectures, their sizes and their Hugging Face files."""

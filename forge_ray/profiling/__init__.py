@@ -1,0 +1,1 @@
+"""Traces, timers and memory readings."""

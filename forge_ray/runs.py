@@ -1,0 +1,131 @@
+"""A run's folder: its submissions, the lease that admits one at a time, and the run's state."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from forge_ray.config import Job
+from forge_ray.errors import BadInput
+from forge_ray.storage import Folder
+
+FORMAT_VERSION = 1
+RENEW_SECONDS = 2.0
+LEASE_SECONDS = 12.0
+# Nodes' clocks may differ, so only a lease this old is taken as dead without watching it.
+SURELY_DEAD_SECONDS = 300.0
+
+Ending = Literal["finished", "stopped", "interrupted", "failed"]
+State = Literal["running"] | Ending
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One start of a run. Ids sort by age, and the highest owns the run."""
+
+    run: Folder
+    id: str
+
+    @property
+    def folder(self) -> Folder:
+        return self.run / "submissions" / self.id
+
+    def record(self) -> dict[str, Any]:
+        """What the submission wrote when it began: format_version, time, config and more."""
+        record = self.folder.read_json("submission.json")
+        if record["format_version"] > FORMAT_VERSION:
+            raise BadInput(f"{self.run} was written by a newer forge-ray. Upgrade to open it.")
+        return record
+
+    def job(self) -> Job:
+        """The resolved config."""
+        return Job.model_validate(self.record()["config"])
+
+    def ending(self) -> dict[str, Any] | None:
+        """state, time and reason, once the submission has ended in good order."""
+        return self.folder.read_json("end.json")
+
+    def last_renewal(self) -> float:
+        return (self.folder.read_json("lease.json") or self.record())["time"]
+
+    def state(self) -> State:
+        if ending := self.ending():
+            return ending["state"]
+        return "running" if time.time() - self.last_renewal() < LEASE_SECONDS else "interrupted"
+
+    def is_superseded(self) -> bool:
+        return any(later.id > self.id for later in submissions(self.run))
+
+    def request_stop(self) -> None:
+        self.folder.write_json("stop.json", {"time": time.time()})
+
+    def stop_requested(self) -> bool:
+        return self.folder.exists("stop.json")
+
+    def end(self, state: Ending, reason: str = "") -> None:
+        self.folder.write_json("end.json", {"state": state, "time": time.time(), "reason": reason})
+
+    @contextlib.contextmanager
+    def renewing(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(RENEW_SECONDS):
+                with contextlib.suppress(OSError):  # a storage outage must not end the run
+                    self.folder.write_json("lease.json", {"time": time.time()}, sync=False)
+
+        threading.Thread(target=renew, name="lease", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def submissions(run: Folder) -> list[Submission]:
+    """Oldest first."""
+    found = [Submission(run, name) for name in (run / "submissions").names()]
+    return [each for each in found if each.folder.exists("submission.json")]
+
+
+def latest_submission(run: Folder) -> Submission:
+    if found := submissions(run):
+        return found[-1]
+    raise BadInput(f"There is no run at {run}. Give the run's folder: <run.storage>/<run.name>.")
+
+
+def submit(run: Folder, record: dict[str, Any]) -> Submission:
+    """Take the run over, unless another job is alive under its name."""
+    earlier = submissions(run)
+    taken = BadInput(
+        f"Another job is running {run}. Choose another run.name, or end it with: forge-ray stop {run}"
+    )
+    if earlier and _is_alive(earlier[-1]):
+        raise taken
+    number = int(earlier[-1].id.split("-")[0]) + 1 if earlier else 1
+    # Storage has no lock: jobs that start together draw different ids, and the highest wins.
+    submission = Submission(run, f"{number:06d}-{secrets.token_hex(3)}")
+    if submissions(run) != earlier:
+        raise taken
+    submission.folder.write_json(
+        "submission.json", {"format_version": FORMAT_VERSION, "time": time.time(), **record}
+    )
+    if submission.is_superseded():
+        raise taken
+    return submission
+
+
+def _is_alive(submission: Submission) -> bool:
+    seen = submission.last_renewal()
+    if time.time() - seen > SURELY_DEAD_SECONDS:
+        return False
+    deadline = time.monotonic() + LEASE_SECONDS
+    while not submission.ending() and time.monotonic() < deadline:
+        if submission.last_renewal() != seen:
+            return True
+        time.sleep(0.25)
+    return False

@@ -1,0 +1,176 @@
+"""A folder on a local disk, S3 or GCS, used only in ways that all three support."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
+
+import orjson
+
+from forge_ray.errors import BadInput
+
+if TYPE_CHECKING:
+    import pyarrow
+    from pyarrow.fs import FileSystem
+
+T = TypeVar("T")
+
+REMOTE_SCHEMES = ("s3", "gs", "gcs")
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """The spelling of a path or URI that means the same in every working directory."""
+    text = os.fspath(location).removeprefix("file://")
+    if "://" not in text:
+        return os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - links may differ between nodes
+    parts = urlsplit(text)
+    if parts.scheme not in REMOTE_SCHEMES:
+        raise BadInput(f"{parts.scheme}:// is not supported. Use a local path, s3:// or gs://.")
+    # Locations are printed and stored everywhere, so they may never hold a secret.
+    if "@" in parts.netloc or ":" in parts.netloc or parts.query:
+        raise BadInput(
+            f"A {parts.scheme}:// location takes only a bucket and a path. Put credentials and endpoints "
+            "in the environment (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL)."
+        )
+    return text.rstrip("/")
+
+
+@cache
+def _filesystem(bucket_uri: str) -> FileSystem:
+    from pyarrow import fs
+
+    if not bucket_uri:
+        return fs.LocalFileSystem()
+    if bucket_uri.startswith("s3://") and os.environ.get("AWS_ENDPOINT_URL"):
+        # from_uri would ask Amazon for the bucket's region.
+        return fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], request_timeout=30)
+    return fs.FileSystem.from_uri(bucket_uri)[0]
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Files appear whole or not at all. Remote calls are tried again for `patience` seconds."""
+
+    uri: str
+    patience: float = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "uri", absolute(self.uri))
+
+    def __truediv__(self, name: str) -> Folder:
+        return replace(self, uri=f"{self.uri}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.uri
+
+    @property
+    def filesystem(self) -> FileSystem:
+        return _filesystem("" if self.is_local else "/".join(self.uri.split("/")[:3]))
+
+    def path(self, name: str = "") -> str:
+        """The file's path within `filesystem`."""
+        root = self.uri.split("://")[-1]
+        return f"{root}/{name}" if name else root
+
+    def open(self, name: str) -> pyarrow.NativeFile:
+        return self._patiently(lambda: self.filesystem.open_input_file(self.path(name)))
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        """The file's bytes, or fewer than `length` where it ends early."""
+
+        def attempt() -> bytes:
+            with self.filesystem.open_input_file(self.path(name)) as file:
+                left = max(0, file.size() - offset)
+                return file.read_at(left if length is None else min(length, left), offset) if left else b""
+
+        return self._patiently(attempt)
+
+    def write(self, name: str, data: bytes | bytearray | memoryview, *, sync: bool = True) -> None:
+        """Create or replace a file. Without `sync`, a local one may not survive a power cut."""
+        if self.is_local:
+            return _write_local(Path(self.path(name)), data, sync)
+
+        def attempt() -> None:
+            with self.filesystem.open_output_stream(self.path(name), compression=None) as file:
+                file.write(data)
+
+        return self._patiently(attempt)
+
+    def read_json(self, name: str) -> Any:
+        """The file's value, or None where there is no such file."""
+        try:
+            return orjson.loads(self.read(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write_json(self, name: str, value: Any, *, sync: bool = True) -> None:
+        self.write(name, orjson.dumps(value, option=orjson.OPT_INDENT_2), sync=sync)
+
+    def exists(self, name: str = "") -> bool:
+        from pyarrow.fs import FileType
+
+        return (
+            self._patiently(lambda: self.filesystem.get_file_info(self.path(name))).type != FileType.NotFound
+        )
+
+    def names(self) -> list[str]:
+        """The files and folders directly inside, sorted. A missing folder is empty."""
+        return sorted(info.base_name for info in self._list(recursive=False))
+
+    def sizes(self) -> dict[str, int]:
+        """Every file at any depth, by relative path, sorted."""
+        start = len(self.path()) + 1
+        return dict(
+            sorted((info.path[start:], info.size) for info in self._list(recursive=True) if info.is_file)
+        )
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._patiently(lambda: self.filesystem.delete_file(self.path(name)))
+
+    def delete_all(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._patiently(lambda: self.filesystem.delete_dir(self.path()))
+
+    def _list(self, recursive: bool) -> list[Any]:
+        from pyarrow.fs import FileSelector
+
+        selector = FileSelector(self.path(), allow_not_found=True, recursive=recursive)
+        infos = self._patiently(lambda: self.filesystem.get_file_info(selector))
+        return [info for info in infos if not info.base_name.endswith(".partial")]
+
+    def _patiently(self, call: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self.patience
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                if self.is_local or isinstance(error, FileNotFoundError) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(1)
+
+
+def _write_local(target: Path, data: bytes | bytearray | memoryview, sync: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
