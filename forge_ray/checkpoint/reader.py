@@ -1,0 +1,138 @@
+"""Reads saved state into any number of shards, verifying every byte that it uses."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+import torch
+from xxhash import xxh3_64_hexdigest
+
+from forge_ray.checkpoint.catalog import Damaged, Source, shard_name
+from forge_ray.checkpoint.shard_file import DTYPES
+from forge_ray.checkpoint.state import Shard, State, shard_rows
+from forge_ray.errors import BadInput
+
+# Neighbouring tensors are fetched together, up to this size, because remote reads are slow to start.
+REQUEST_BYTES = 32 << 20
+THREADS = 4
+
+
+class Piece(NamedTuple):
+    """One shard's rows of a tensor, and where they lie in its file."""
+
+    index: int
+    start: int
+    end: int
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    full_shape: tuple[int, ...]
+    xxh3: str
+
+
+class Reader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._count = len(source.receipts)
+        self._headers: dict[int, dict[str, Piece]] = {}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: piece.full_shape for name, piece in self._header(0).items()}
+
+    def read(self, name: str) -> torch.Tensor:
+        """One whole tensor."""
+        piece = self._header(0)[name]
+        whole = torch.empty(piece.full_shape, dtype=piece.dtype)
+        self.load(State({name: Shard(whole, piece.full_shape)}, index=0, count=1))
+        return whole
+
+    def load(self, state: State) -> None:
+        """Fill the state's tensors. Other saved tensors are not read."""
+        saved = self.shapes
+        for name, shard in state.tensors.items():
+            if saved.get(name) != tuple(shard.shape):
+                raise BadInput(
+                    f"The saved state does not fit this model: {name} is {saved.get(name, 'absent')} "
+                    f"there and {tuple(shard.shape)} here."
+                )
+        pieces = sorted(piece for name in state.tensors for piece in self._pieces(name, state))
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(lambda request: self._fill(request, state), _requests(pieces)))
+
+    def _pieces(self, name: str, state: State) -> list[Piece]:
+        shape = state.tensors[name].shape
+        if not shape:
+            return [self._header(0)[name]]
+        rows = shard_rows(shape[0], state.index, state.count)
+        if not rows:
+            return []
+        chunk = len(shard_rows(shape[0], 0, self._count))
+        return [self._header(index)[name] for index in range(rows[0] // chunk, rows[-1] // chunk + 1)]
+
+    @torch.no_grad()
+    def _fill(self, pieces: list[Piece], state: State) -> None:
+        index, start = pieces[0].index, pieces[0].start
+        data = self._read(index, start, pieces[-1].end - start)
+        for piece in pieces:
+            raw = data[piece.start - start : piece.end - start]
+            if xxh3_64_hexdigest(raw.data) != piece.xxh3:
+                raise Damaged(f"{shard_name(index)} was altered: {piece.name} fails its checksum")
+            saved = torch.from_dlpack(raw).view(piece.dtype).view(piece.shape)
+            target = state.tensors[piece.name].local
+            if piece.shape:
+                have = shard_rows(piece.full_shape[0], index, self._count)
+                want = shard_rows(piece.full_shape[0], state.index, state.count)
+                first, last = max(have.start, want.start), min(have.stop, want.stop)
+                saved = saved[first - have.start : last - have.start]
+                target = target[first - want.start : last - want.start]
+            target.copy_(saved)
+
+    def _header(self, index: int) -> dict[str, Piece]:
+        if index not in self._headers:
+            receipt = self._source.receipts[index]
+            raw = self._read(index, 0, receipt.header_bytes).tobytes()
+            if xxh3_64_hexdigest(raw) != receipt.header_xxh3:
+                raise Damaged(f"{shard_name(index)} was altered: its header fails its checksum")
+            pieces = _parse_header(index, raw)
+            # Shards are cut by their count, so a manifest that lost a line must not pass for whole.
+            for piece in pieces.values():
+                if piece.shape and piece.shape[0] != len(shard_rows(piece.full_shape[0], index, self._count)):
+                    raise Damaged(f"{shard_name(index)} is not one of {self._count} shards")
+            self._headers[index] = pieces
+        return self._headers[index]
+
+    def _read(self, index: int, offset: int, length: int) -> np.ndarray:
+        data = np.frombuffer(self._source.read(index, offset, length), np.uint8)
+        if len(data) != length:
+            raise Damaged(f"{shard_name(index)} is truncated")
+        return data
+
+
+def _parse_header(index: int, raw: bytes) -> dict[str, Piece]:
+    entries = orjson.loads(raw[8:])
+    pieces = {}
+    for name, text in entries.pop("__metadata__").items():
+        entry, extra = entries[name], orjson.loads(text)
+        start, end = (len(raw) + offset for offset in entry["data_offsets"])
+        shape, full_shape = tuple(entry["shape"]), tuple(extra["full_shape"])
+        pieces[name] = Piece(
+            index, start, end, name, DTYPES[entry["dtype"]], shape, full_shape, extra["xxh3"]
+        )
+    return pieces
+
+
+def _requests(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    request: list[Piece] = []
+    for piece in pieces:
+        if request and (
+            (piece.index, piece.start) != (request[-1].index, request[-1].end)
+            or piece.end - request[0].start > REQUEST_BYTES
+        ):
+            yield request
+            request = []
+        request.append(piece)
+    if request:
+        yield request
