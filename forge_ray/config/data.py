@@ -1,6 +1,8 @@
 """What a run trains on."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from forge_ray.config.section import Section
 
@@ -15,4 +17,24 @@ class Data(Section):
     switch_step: PositiveInt | None = None  # the first step that reads switch_path
     switch_path: Mixture | None = None
     skip_steps: list[tuple[PositiveInt, PositiveInt]] = []  # noqa: RUF012 - first and last, inclusive
-    cache_gb: PositiveFloat = 1.0
+    cache_gb: PositiveFloat = 0.5  # of tokens in each worker's memory
+
+    @field_validator("path", "switch_path")
+    @classmethod
+    def _names_a_dataset(cls, mixture: Mixture | None) -> Mixture | None:
+        if mixture is not None and not mixture:
+            raise ValueError("is empty; give the folder that forge-ray prepare wrote")
+        return mixture
+
+    @field_validator("skip_steps")
+    @classmethod
+    def _are_ranges(cls, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(first > last for first, last in ranges):
+            raise ValueError("takes [first, last] pairs with first <= last, such as [[120, 130]]")
+        return ranges
+
+    @model_validator(mode="after")
+    def _switch_is_whole(self) -> Self:
+        if (self.switch_step is None) != (self.switch_path is None):
+            raise ValueError("data.switch_step and data.switch_path go together; set both or neither")
+        return self

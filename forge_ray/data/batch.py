@@ -1,6 +1,6 @@
 """What the data hands to a training step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -23,6 +23,10 @@ class Origin:
 
     step: int = 0
     position: int = 0
+    # The rest is set by `fork_origin`. Without it, the fork's own data counts as read up to `position`.
+    mixture: str | None = None  # the fingerprint of what the parent was reading
+    mixed: int = 0  # the samples it had drawn from that mixture
+    used: dict[str, int] = field(default_factory=dict)  # tokens read so far, by dataset fingerprint
 
 
 def rank_rows(total: int, rank: int, world_size: int) -> range:

@@ -1,0 +1,93 @@
+"""Reading samples through a bounded cache of blocks, and turning them into a batch."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from forge_ray.config import Data
+from forge_ray.data.batch import IGNORE, Batch
+from forge_ray.data.dataset import Dataset, Split
+from forge_ray.data.order import block_samples
+from forge_ray.data.shard import Span
+
+PATIENCE_SECONDS = 600  # for remote storage to come back
+PARALLEL_REQUESTS = 16
+
+Sample = tuple[int, int]  # the dataset's index, and the sample's number in stored order
+
+
+class SampleReader:
+    """Sample n is a split's tokens from n * seq_len on, and one more for the last target."""
+
+    def __init__(self, datasets: Sequence[Dataset], splits: Sequence[Split], data: Data) -> None:
+        self._datasets, self._splits, self._data = datasets, splits, data
+        self._per_block = block_samples(data.seq_len)
+        self._blocks: OrderedDict[Sample, Span] = OrderedDict()
+        self._room = int(data.cache_gb * 2**30)
+        self._lock = threading.Lock()
+
+    def batch(self, samples: Sequence[Sample], cancelled: threading.Event | None = None) -> Batch:
+        seq_len = self._data.seq_len
+        wanted = {(source, sample // self._per_block) for source, sample in samples}
+        blocks = self._load(wanted, cancelled or threading.Event())
+        tokens = np.full((len(samples), seq_len + 1), IGNORE, np.int64)
+        ends = np.zeros(tokens.shape, bool)
+        for row, (source, sample) in enumerate(samples):
+            block, offset = divmod(sample, self._per_block)
+            span = blocks[source, block].cut(offset * seq_len, (offset + 1) * seq_len + 1)
+            tokens[row, : len(span.tokens)], ends[row, : len(span.tokens)] = span
+        inputs, documents = np.maximum(tokens[:, :-1], 0), None
+        if self._data.mask_documents:
+            documents = np.cumsum(ends[:, :-1], axis=1) - ends[:, :-1]
+        sources = np.array([source for source, _ in samples], np.int64)
+        return Batch(inputs, tokens[:, 1:].copy(), sources, documents)
+
+    def _load(self, wanted: set[Sample], cancelled: threading.Event) -> dict[Sample, Span]:
+        with self._lock:
+            found = {key: self._blocks[key] for key in wanted if key in self._blocks}
+            for key in found:
+                self._blocks.move_to_end(key)
+        missing = sorted(wanted - found.keys())
+        if len(missing) > 1 and any(self._is_remote(source) for source, _ in missing):
+            with ThreadPoolExecutor(PARALLEL_REQUESTS, "data-fetch") as pool:
+                fetched = list(pool.map(lambda key: self._fetch(key, cancelled), missing))
+        else:
+            fetched = [self._fetch(key, cancelled) for key in missing]
+        with self._lock:
+            for key, span in zip(missing, fetched, strict=True):
+                if self._blocks.setdefault(key, span) is span:
+                    self._room -= _size(span)
+            while self._room < 0:
+                self._room += _size(self._blocks.popitem(last=False)[1])
+        return found | dict(zip(missing, fetched, strict=True))
+
+    def _fetch(self, key: Sample, cancelled: threading.Event) -> Span:
+        source, block = key
+        dataset, split = self._datasets[source], self._splits[source]
+        length = self._per_block * self._data.seq_len
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        # Folder's own patience cannot be cut short when the consumer leaves.
+        while not cancelled.is_set():
+            try:
+                span = split.read(block * length, min(split.tokens, (block + 1) * length + 1))
+            except OSError:
+                if not self._is_remote(source) or time.monotonic() > deadline:
+                    raise
+                cancelled.wait(1)
+                continue
+            if dataset.packed:
+                return Span(span.tokens, span.ends | (span.tokens == dataset.tokenizer.eos))
+            return span
+        raise InterruptedError("the batch is no longer wanted")
+
+    def _is_remote(self, source: int) -> bool:
+        folder = self._datasets[source].folder
+        return folder is not None and not folder.is_local
+
+
+def _size(span: Span) -> int:
+    return span.tokens.nbytes + span.ends.nbytes

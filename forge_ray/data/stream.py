@@ -1,0 +1,173 @@
+"""From a step to its samples: a pure function of the datasets, the seed and the step."""
+
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+
+from forge_ray.config import Data, Job
+from forge_ray.config.data import Mixture
+from forge_ray.data.batch import Batch, Origin
+from forge_ray.data.blocks import SampleReader
+from forge_ray.data.builtin import builtin_corpus
+from forge_ray.data.dataset import MANIFEST, Dataset, Split, open_dataset
+from forge_ray.data.mixture import FIRST, SWITCHED, Schedule, fork_origin, mixture_fingerprint
+from forge_ray.data.order import block_samples, derive_key, sample_at
+from forge_ray.data.prefetch import prefetch
+from forge_ray.data.vocabulary import TokenizerInfo
+from forge_ray.errors import BadInput
+from forge_ray.storage import Folder
+
+__all__ = ["HeldOut", "Stream", "TokenizerInfo", "fork_origin", "open_held_out", "steps_after"]
+
+PREFETCH_TOKENS = 2**21
+PREFETCH_STEPS = range(4, 65)
+
+
+class HeldOut:
+    """A split in stored order, each token but the first a target once. The last sample is padded."""
+
+    def __init__(self, dataset: Dataset, split: Split, data: Data, source: int = 0) -> None:
+        self._reader = SampleReader([dataset], [split], data)
+        self._samples = -(-(split.tokens - 1) // data.seq_len)
+        self._source = source
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def batch(self, rows: range) -> Batch:
+        if rows and rows[-1] >= len(self):
+            raise IndexError(f"row {rows[-1]} of {len(self)} held-out samples")
+        batch = self._reader.batch([(0, row) for row in rows])
+        batch.sources[:] = self._source
+        return batch
+
+
+class Stream:
+    """Opens manifests only. Steps count from 1."""
+
+    def __init__(self, job: Job, origin: Origin = Origin()) -> None:  # noqa: B008 - frozen
+        self._job, self._origin = job, origin
+        self._datasets: list[Dataset] = []
+        self._sources: dict[str, int] = {}  # by fingerprint
+        self._fingerprints = {FIRST: self._open(FIRST, job.data.path)}
+        if job.data.switch_path is not None:
+            self._fingerprints[SWITCHED] = self._open(SWITCHED, job.data.switch_path)
+        self._schedule = Schedule(job, origin, self._fingerprints)
+        self._sizes = [(dataset.train.tokens - 1) // job.data.seq_len for dataset in self._datasets]
+        self._keys = [derive_key(job.run.seed, dataset.fingerprint) for dataset in self._datasets]
+        self._reader = SampleReader(self._datasets, [dataset.train for dataset in self._datasets], job.data)
+        self.names = _unique([dataset.name for dataset in self._datasets])
+        self.tokenizer = self._datasets[0].tokenizer
+        self.vocab_size = self.tokenizer.vocab_size
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each path field, its datasets' contents and weights, wherever they are kept."""
+        return dict(self._fingerprints)
+
+    def position(self, step: int) -> int:
+        """The samples used up to and including `step`."""
+        return self._schedule.position(step)
+
+    def samples(self, step: int) -> range:
+        return range(self.position(step - 1), self.position(step))
+
+    def batch(self, step: int, rows: range, cancelled: threading.Event | None = None) -> Batch:
+        numbers, per_block = self.samples(step), block_samples(self._job.data.seq_len)
+        samples = []
+        for row in rows:
+            dataset, cursor = self._schedule.locate(numbers[row])
+            source = self._sources[dataset]
+            samples.append((source, sample_at(cursor, self._sizes[source], per_block, self._keys[source])))
+        return self._reader.batch(samples, cancelled)
+
+    def prefetched(self, steps: Iterable[int], rows: range) -> AbstractContextManager[Iterator[Batch]]:
+        fitting = PREFETCH_TOKENS // max(1, len(rows) * self._job.data.seq_len)
+        depth = min(max(fitting, PREFETCH_STEPS[0]), PREFETCH_STEPS[-1])
+        return prefetch(lambda step, cancelled: self.batch(step, rows, cancelled), steps, depth)
+
+    def held_out(self, name: str) -> HeldOut | None:
+        source = self.names.index(name)
+        dataset = self._datasets[source]
+        if dataset.held_out.tokens < 2:
+            return None
+        return HeldOut(dataset, dataset.held_out, self._job.data, source)
+
+    def plan(self) -> list[str]:
+        """A line for each dataset: the tokens that the run will read, and how many epochs that is."""
+        before = self._schedule.cursors(self._origin.step)
+        after = self._schedule.cursors(max(self._origin.step, self._job.train.steps))
+        lines = []
+        for name, dataset, size in zip(self.names, self._datasets, self._sizes, strict=True):
+            earlier = before.get(dataset.fingerprint, 0)
+            samples = after.get(dataset.fingerprint, 0) - earlier
+            line = (
+                f"data {name}: {samples * self._job.data.seq_len:,} tokens planned, "
+                f"{samples / size:.2f} epochs of its {dataset.train.tokens:,}"
+            )
+            lines.append(line + (f", after {earlier / size:.2f} epochs before the fork" if earlier else ""))
+        return lines
+
+    def local_paths(self) -> list[str]:
+        """Files that every node must be able to see."""
+        folders = [dataset.folder for dataset in self._datasets]
+        return [folder.path(MANIFEST) for folder in folders if folder and folder.is_local]
+
+    def _open(self, field: str, mixture: Mixture | None) -> str:
+        """Add a field's datasets, and return its fingerprint."""
+        weights: dict[str, float] = {}
+        try:
+            for path, weight in mixture.items() if isinstance(mixture, dict) else [(mixture, 1.0)]:
+                dataset = builtin_corpus() if path is None else open_dataset(Folder(path))
+                if dataset.fingerprint in weights:
+                    raise BadInput(f"{path} is a copy of another dataset in the mixture. List it once.")
+                self._add(dataset)
+                weights[dataset.fingerprint] = weight
+            return mixture_fingerprint(weights)
+        except BadInput as error:
+            raise BadInput(f"{field}: {error}") from None
+
+    def _add(self, dataset: Dataset) -> None:
+        first, seq_len = (self._datasets or [dataset])[0], self._job.data.seq_len
+        if dataset.tokenizer.fingerprint != first.tokenizer.fingerprint:
+            raise BadInput(
+                f"{dataset.name} has another tokenizer ({dataset.tokenizer.name}) than {first.name} "
+                f"({first.tokenizer.name}). Prepare all of a run's datasets with the same --tokenizer."
+            )
+        if dataset.train.tokens <= seq_len:
+            raise BadInput(
+                f"{dataset.name} has {dataset.train.tokens:,} training tokens, and one sample needs "
+                f"{seq_len + 1:,}. Prepare more text, or lower data.seq_len."
+            )
+        if dataset.fingerprint not in self._sources:
+            self._sources[dataset.fingerprint] = len(self._datasets)
+            self._datasets.append(dataset)
+
+
+def open_held_out(path: str, data: Data) -> tuple[HeldOut, TokenizerInfo]:
+    """The dataset's held-out split, or the whole dataset if it has none."""
+    dataset = open_dataset(Folder(path))
+    split = dataset.held_out if dataset.held_out.tokens > 1 else dataset.train
+    return HeldOut(dataset, split, data), dataset.tokenizer
+
+
+def steps_after(job: Job, step: int) -> Iterator[int]:
+    """The steps still to train. Skipping some leaves every other step its own samples."""
+    step += 1
+    for first, last in sorted(job.data.skip_steps):
+        yield from range(step, min(first, job.train.steps + 1))
+        step = max(step, last + 1)
+    yield from range(step, job.train.steps + 1)
+
+
+def _unique(names: list[str]) -> list[str]:
+    """Names that every tracker takes as part of a metric's name."""
+    result: list[str] = []
+    for name in names:
+        stem = candidate = re.sub(r"[^\w.-]", "_", name).strip(".")[:100] or "data"
+        number = 1
+        while candidate in result:
+            number += 1
+            candidate = f"{stem}-{number}"
+        result.append(candidate)
+    return result
