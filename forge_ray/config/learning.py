@@ -1,14 +1,30 @@
 """The model and how it learns."""
 
-from typing import Literal
+import inspect
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from forge_ray.config.section import Section
 
+# These may change when a run resumes: they alter its speed, memory or rounding, not its meaning.
+OPERATIONAL = frozenset(
+    {
+        "train.micro_batch",
+        "train.compile",
+        "train.activation_checkpointing",
+        "train.sharding",
+        "train.reshard",
+        "eval.every_steps",
+        "eval.sequences",
+    }
+)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
 
 class Model(Section):
-    """A size left unset comes from `init_from`, else from the preset."""
+    """A field left unset comes from `init_from`, else from the preset."""
 
     preset: str = "tiny"
     init_from: str | None = None
@@ -16,8 +32,29 @@ class Model(Section):
     n_layers: PositiveInt | None = None
     n_heads: PositiveInt | None = None
     n_kv_heads: PositiveInt | None = None
-    ffn_dim: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    ffn_dim: PositiveInt | None = None  # of one expert, where there are experts
     vocab_size: PositiveInt | None = None
+    tie_embeddings: bool | None = None
+    qk_norm: bool | None = None
+    norm_eps: PositiveFloat | None = None
+    rope_theta: PositiveFloat | None = None
+    rope_factor: Annotated[float, Field(ge=1)] | None = None  # Llama 3 scaling; 1 is none
+    n_experts: NonNegativeInt | None = None  # 0: dense
+    top_k: PositiveInt | None = None
+    # Your own code: a class, "file.py:Name", "module:Name", or the name of a class in `source`.
+    block: str | None = None
+    module: str | None = None
+    source: str | None = None
+
+    @field_validator("block", "module", mode="before")
+    @classmethod
+    def _class_as_text(cls, value: Any) -> Any:
+        if not isinstance(value, type):
+            return value
+        # Workers can import a package, but not the job file or its neighbours.
+        in_package = getattr(inspect.getmodule(value), "__package__", None)
+        return f"{value.__module__ if in_package else inspect.getfile(value)}:{value.__qualname__}"
 
 
 class Train(Section):
@@ -26,6 +63,13 @@ class Train(Section):
     micro_batch: PositiveInt | None = None  # None: the largest that fits
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | None = None  # None: on, except for the tiny preset
+    activation_checkpointing: bool = False
+    sharding: Literal["full", "hybrid"] = "full"
+    reshard: bool | None = None  # None: on, except for one worker or a small model
+    fp8: bool = False
+    z_loss: NonNegativeFloat = 0.0
+    balance_loss: NonNegativeFloat = 0.01
+    router_z_loss: NonNegativeFloat = 0.001
 
 
 class Optimizer(Section):
@@ -33,8 +77,13 @@ class Optimizer(Section):
     lr: PositiveFloat = 3e-3
     schedule: Literal["wsd", "cosine", "linear"] = "wsd"
     warmup_steps: NonNegativeInt = 20
+    decay_share: Share = 0.2  # of the steps, for wsd
+    final_lr_share: Share = 0.1
     weight_decay: NonNegativeFloat = 0.1
+    beta2: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    grad_clip: NonNegativeFloat = 1.0  # 0: none
 
 
 class Eval(Section):
     every_steps: PositiveInt | None = None
+    sequences: PositiveInt = 256  # at most, from each dataset

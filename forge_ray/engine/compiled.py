@@ -1,0 +1,54 @@
+"""Compiled code that serves any number of rows, so that no resize compiles again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from forge_ray.engine.device import Stopwatch
+
+
+def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile with dimension 0 left open in the first tensor, and in the others that are as long."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]
+        for tensor in tensors:
+            if len(tensor) == len(tensors[0]):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        # Without this, one row is a special case with a graph of its own.
+        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+def tune_block(block: nn.Module, stopwatch: Stopwatch, *, compiles: bool, recomputes: bool) -> None:
+    """Replace `forward` alone, which leaves FSDP's hooks outside the graph and outside the timing."""
+    plain = block.forward
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(plain, *args, use_reentrant=False, **kwargs)
+
+    training = recomputed if recomputes else plain
+    if compiles:
+        training = for_any_rows(training)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():  # evaluation is too short to repay a graph of its own
+            return plain(*args, **kwargs)
+        with stopwatch.running():
+            output = training(*args, **kwargs)
+        first, last = tree_leaves((args, kwargs))[0], tree_leaves(output)[0]
+        if getattr(first, "grad_fn", None) and getattr(last, "grad_fn", None):
+            # A node's hook runs after the tensor hook in which FSDP waits for the weights.
+            last.grad_fn.register_prehook(stopwatch.start)
+            first.register_hook(stopwatch.stop)
+        return output
+
+    block.forward = forward

@@ -1,0 +1,40 @@
+"""A rank's rows, cut into the same number of micro-batches as every other rank's."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forge_ray.data.batch import IGNORE, Batch, rank_rows
+from forge_ray.engine.device import to_device
+
+
+class MicroBatch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    documents: Tensor | None
+    sources: Tensor
+
+
+def count_rounds(total_rows: int, world_size: int, micro_batch: int | None) -> int:
+    """Micro-batches of the rank with the most rows."""
+    return -(-total_rows // (world_size * micro_batch)) if micro_batch else 1
+
+
+def micro_batches(batch: Batch, rounds: int, device: torch.device) -> Iterator[MicroBatch]:
+    for index in range(rounds):
+        rows = rank_rows(len(batch.inputs), index, rounds)
+        yield MicroBatch(
+            _rows(batch.inputs, rows, 0, device),
+            _rows(batch.targets, rows, IGNORE, device),
+            None if batch.documents is None else _rows(batch.documents, rows, 0, device),
+            _rows(batch.sources, rows, 0, device),
+        )
+
+
+def _rows(array: np.ndarray, rows: range, filler: int, device: torch.device) -> Tensor:
+    # FSDP's collectives need every rank, so one that has run out scores a row that counts for nothing.
+    chosen = array[rows.start : rows.stop] if rows else np.full((1, *array.shape[1:]), filler, np.int64)
+    return to_device(chosen, device)

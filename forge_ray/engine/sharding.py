@@ -1,0 +1,36 @@
+"""FSDP2 over the current process group, with gradients summed."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+
+def make_mesh(device: torch.device, shard_count: int) -> DeviceMesh:
+    """The last dimension shards. Where there is one before it, that replicates."""
+    # Meshes of the same size compare equal, so the cache would hand back the last group's, with its ranks.
+    _clear_sharding_prop_cache()
+    replicas = dist.get_world_size() // shard_count
+    if replicas == 1:
+        world: Any = dist.group.WORLD
+        return DeviceMesh.from_group(world, device.type)
+    return init_device_mesh(device.type, (replicas, shard_count), mesh_dim_names=("replicate", "shard"))
+
+
+def shard(
+    root: nn.Module, blocks: list[nn.Module], mesh: DeviceMesh, dtype: torch.dtype, reshards: bool
+) -> None:
+    # Inputs stay as they are: the rotary table must not be rounded to bf16.
+    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in [*blocks, root]:
+        unit = fully_shard(
+            module, mesh=mesh, mp_policy=precision, reshard_after_forward=reshards and module is not root
+        )
+        if mesh.size() > 1:
+            # Each unit needs both, or it averages. The step divides once, by the global token count.
+            unit.set_gradient_divide_factor(1)
+            unit.set_force_sum_reduction_for_comms(True)

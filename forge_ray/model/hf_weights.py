@@ -1,0 +1,94 @@
+"""Hugging Face's safetensors files, in and out. Neither direction holds the whole model."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import orjson
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from forge_ray.errors import BadInput
+from forge_ray.model.hf_config import find_file
+from forge_ray.model.layout import Part, layout
+from forge_ray.model.sizes import Sizes
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+FILE_BYTES = 2 * 2**30
+
+
+def load_rows(origin: str, sizes: Sizes, targets: Mapping[str, tuple[range, torch.Tensor]]) -> None:
+    """Fill each target with those rows of the parameter of its name. No other rows are read."""
+    files = _files_by_tensor(origin)
+    for name, parts in layout(sizes).items():
+        rows, target = targets[name]
+        offset = 0
+        for part in parts:
+            if part.name not in files:
+                raise BadInput(f"model.init_from: {origin} has no tensor {part.name}.")
+            start, stop = max(rows.start, offset), min(rows.stop, offset + part.shape[0])
+            if start < stop:
+                values = _read(files[part.name], part, slice(start - offset, stop - offset))
+                target[start - rows.start : stop - rows.start].copy_(values)
+            offset += part.shape[0]
+
+
+def _files_by_tensor(origin: str) -> dict[str, Path]:
+    if single := find_file(origin, SINGLE_FILE):
+        paths = [single]
+    elif index := find_file(origin, INDEX_FILE):
+        paths = []
+        for name in sorted(set(orjson.loads(index.read_bytes())["weight_map"].values())):
+            if not (path := find_file(origin, name)):
+                raise BadInput(f"model.init_from: {origin} lacks {name}, which its index lists.")
+            paths.append(path)
+    else:
+        raise BadInput(f"model.init_from: {origin} has no {SINGLE_FILE}. Only safetensors weights are read.")
+    files = {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                files |= dict.fromkeys(file.keys(), path)
+        except SafetensorError as error:
+            raise BadInput(f"model.init_from: {path} is damaged ({error}). Fetch it again.") from None
+    return files
+
+
+def _read(path: Path, part: Part, rows: slice) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        stored = file.get_slice(part.name)
+        if tuple(stored.get_shape()) != part.shape:
+            raise BadInput(
+                f"model.init_from: {part.name} in {path} has shape {stored.get_shape()}, "
+                f"but the model's settings call for {list(part.shape)}."
+            )
+        return stored[rows]
+
+
+def save(folder: Path, sizes: Sizes, read: Callable[[str], torch.Tensor], dtype: torch.dtype) -> None:
+    """Write the parameters that `read` gives by name, one file's worth in memory at a time."""
+    groups: list[dict[str, list[Part]]] = [{}]
+    total = in_group = 0
+    for name, parts in layout(sizes).items():
+        size = sum(math.prod(part.shape) for part in parts) * dtype.itemsize
+        if in_group and in_group + size > FILE_BYTES:
+            groups.append({})
+            in_group = 0
+        groups[-1][name] = parts
+        in_group += size
+        total += size
+
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        tensors: dict[str, torch.Tensor] = {}
+        for name, parts in group.items():
+            pieces = read(name).to(dtype).split([part.shape[0] for part in parts])
+            tensors |= {part.name: piece for part, piece in zip(parts, pieces, strict=True)}
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+    if len(groups) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_bytes(orjson.dumps(index, option=orjson.OPT_INDENT_2))
