@@ -1,5 +1,62 @@
 """Commands that make and show datasets."""
 
+from typing import Annotated
+
 import typer
+from typer import Argument, Option
 
 commands = typer.Typer()
+
+
+@commands.command()
+def prepare(
+    inputs: Annotated[
+        list[str],
+        Argument(
+            metavar="INPUT...", help="Files, folders, globs or URIs: JSONL, Parquet, text, DCLM shards."
+        ),
+    ],
+    output: Annotated[str, Option(metavar="DIR", help="A new folder or URI for the dataset.")],
+    tokenizer: Annotated[
+        str, Option(metavar="NAME_OR_PATH", help="A Hugging Face name, a folder, a tokenizer.json, or bytes.")
+    ],
+    bos: Annotated[
+        str | None,
+        Option(metavar="TOKEN", help="Starts each document; '' for none. [default: the tokenizer's]"),
+    ] = None,
+    eos: Annotated[
+        str | None,
+        Option(metavar="TOKEN", help="Ends each document; '' for none. [default: the tokenizer's]"),
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Fixes the shuffle.")] = 0,
+    text_field: Annotated[str, Option(metavar="NAME", help="The JSON field or Parquet column.")] = "text",
+    max_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="Keep a random sample of documents, up to N tokens.")
+    ] = None,
+    held_out_tokens: Annotated[
+        int | None, Option(min=0, metavar="N", help="Set aside for evaluation. [default: 1%, at most 4 M]")
+    ] = None,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Count unreadable records and go on.")] = False,
+    workers: Annotated[int | None, Option(min=1, metavar="N", help="[default: one for each CPU]")] = None,
+) -> None:
+    """Tokenize and shuffle a corpus. Run it again to resume."""
+    from forge_ray.commands.prepare import run_prepare
+    from forge_ray.data.prepare.pipeline import Request
+
+    request = Request(
+        inputs, output, tokenizer, bos, eos, seed, text_field, max_tokens, held_out_tokens, skip_bad
+    )
+    run_prepare(request, workers)
+
+
+@commands.command()
+def inspect(
+    location: Annotated[str, Argument(metavar="DATASET_OR_RUN")],
+    ids: Annotated[bool, Option("--ids", help="Print one JSON list of token ids per document.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Read every shard and check its checksums.")] = False,
+    step: Annotated[int | None, Option(min=1, metavar="N", help="Print the text of a run's step.")] = None,
+) -> None:
+    """Show a dataset, or the text that a run read at a step."""
+    from forge_ray.commands.inspect import inspect
+
+    inspect(location, ids, verify, step)

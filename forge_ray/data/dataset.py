@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import orjson
 
-from forge_ray.data.shard import Span, join, read_shard, shard_name, token_dtype
+from forge_ray.data.shard import Span, join, read_shard, token_dtype
 from forge_ray.data.vocabulary import TokenizerInfo
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
@@ -41,9 +41,9 @@ class Dataset:
 class StoredSplit:
     def __init__(self, folder: Folder, split: str, manifest: dict[str, Any]) -> None:
         shards = manifest["splits"][split]
-        self._folder, self._split = folder, split
+        self._folder = folder
         self._dtype = token_dtype(manifest["tokenizer"]["vocab_size"])
-        self._numbers, self._checksums = shards["numbers"], shards["checksums"]
+        self._checksums = shards["checksums"]
         self._starts = np.cumsum([0, *shards["tokens"]])
         self.tokens = int(self._starts[-1])
         self.documents = sum(shards["documents"])
@@ -53,9 +53,8 @@ class StoredSplit:
         while start < stop:
             index = int(np.searchsorted(self._starts, start, side="right")) - 1
             base, end = int(self._starts[index]), min(stop, int(self._starts[index + 1]))
-            name = shard_name(self._split, self._numbers[index])
             checksum = self._checksums[index]
-            parts.append(read_shard(self._folder, name, self._dtype, checksum, start - base, end - base))
+            parts.append(read_shard(self._folder, self._dtype, checksum, start - base, end - base))
             start = end
         return parts[0] if len(parts) == 1 else join(parts)
 

@@ -11,6 +11,7 @@ from forge_ray.errors import ForgeError
 from forge_ray.storage import Folder
 
 PAGE_TOKENS = 2048
+SHARDS = "shards"
 
 
 class Span(NamedTuple):
@@ -39,11 +40,12 @@ def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
-def shard_name(split: str, number: int) -> str:
-    return f"{split}/{number:06d}.bin"
+def shard_name(checksum: str) -> str:
+    """Named by content, so that no retry or stale task can put other tokens under a name in use."""
+    return f"{SHARDS}/{checksum}.bin"
 
 
-def write_shard(folder: Folder, name: str, span: Span) -> str:
+def write_shard(folder: Folder, span: Span) -> str:
     """Returns the shard's checksum."""
     packed = np.packbits(span.ends)
     digest = xxhash.xxh3_64(span.tokens.data)
@@ -55,12 +57,12 @@ def write_shard(folder: Folder, name: str, span: Span) -> str:
         pages[field][:whole] = values[: whole * width].reshape(whole, width)
         pages[field][whole:, :rest] = values[whole * width :]
     pages["checksum"] = _page_checksums(pages, digest.hexdigest(), 0)
-    folder.write(name, pages.view(np.uint8).data)
+    folder.write(shard_name(digest.hexdigest()), pages.view(np.uint8).data)
     return digest.hexdigest()
 
 
-def read_shard(folder: Folder, name: str, dtype: str, checksum: str, start: int, stop: int) -> Span:
-    page = _page(dtype)
+def read_shard(folder: Folder, dtype: str, checksum: str, start: int, stop: int) -> Span:
+    name, page = shard_name(checksum), _page(dtype)
     first = start // PAGE_TOKENS
     size = (-(-stop // PAGE_TOKENS) - first) * page.itemsize
     try:

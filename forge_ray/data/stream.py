@@ -18,7 +18,15 @@ from forge_ray.data.vocabulary import TokenizerInfo
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
 
-__all__ = ["HeldOut", "Stream", "TokenizerInfo", "fork_origin", "open_held_out", "steps_after"]
+__all__ = [
+    "HeldOut",
+    "Stream",
+    "TokenizerInfo",
+    "dataset_names",
+    "fork_origin",
+    "open_held_out",
+    "steps_after",
+]
 
 PREFETCH_TOKENS = 2**21
 PREFETCH_STEPS = range(4, 65)
@@ -57,7 +65,7 @@ class Stream:
         self._sizes = [(dataset.train.tokens - 1) // job.data.seq_len for dataset in self._datasets]
         self._keys = [derive_key(job.run.seed, dataset.fingerprint) for dataset in self._datasets]
         self._reader = SampleReader(self._datasets, [dataset.train for dataset in self._datasets], job.data)
-        self.names = _unique([dataset.name for dataset in self._datasets])
+        self.names = dataset_names([dataset.name for dataset in self._datasets])
         self.tokenizer = self._datasets[0].tokenizer
         self.vocab_size = self.tokenizer.vocab_size
 
@@ -160,7 +168,7 @@ def steps_after(job: Job, step: int) -> Iterator[int]:
     yield from range(step, job.train.steps + 1)
 
 
-def _unique(names: list[str]) -> list[str]:
+def dataset_names(names: list[str]) -> list[str]:
     """Names that every tracker takes as part of a metric's name."""
     result: list[str] = []
     for name in names:

@@ -1,0 +1,120 @@
+"""Encoding with tokie, tens of times faster than `tokenizers`, only where it gives the same ids.
+
+tokie splits text with hand-written rules that differ from the regular expressions in a few places, and
+cuts long texts at arbitrary spaces. So it gets only short segments of known kinds of tokenizer, free
+of what fuzzing has shown to differ. The tests repeat that fuzzing against the pinned version.
+"""
+
+import re
+import tempfile
+import unicodedata
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import tokie
+from tokenizers import Tokenizer, pre_tokenizers
+
+SEGMENT_CHARACTERS = 2400  # under tokie's 10,000 bytes, even at four bytes each
+LLAMA_3_RULE = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# By the steps of the pre-tokenizer: what tokie splits differently, beside untrusted characters.
+HARD_SPOTS = {
+    ("ByteLevel",): r"\t'",
+    ("Digits", "ByteLevel"): r"\t'",
+    # A tab before punctuation, a line of only blanks, or a space from outside ASCII.
+    (LLAMA_3_RULE, "bytes"): r"[^\S ](?:(?<=\t)[^\sA-Za-z0-9]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))",
+}
+TRUSTED_CATEGORIES = ("L", "M", "Nd", "No", "P", "S", "Zs", "Cf")
+PLAIN_ASCII = bytes([*b"\t\n\r", *range(32, 127)])
+# All these rules end a piece between a visible character and a space, whatever is around them.
+_LAST_CUT = re.compile(r"(?s:.*)[!-~](?= )")
+_NEXT_CUT = re.compile(r"[!-~](?= )")
+
+
+def steps_of(spec: dict[str, Any]) -> tuple[str, ...] | None:
+    """A tokenizer's key in HARD_SPOTS, or None if it is of another kind."""
+    model, splitter = spec["model"], spec.get("pre_tokenizer") or {}
+    options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "unk_token")
+    if spec.get("normalizer") or "merges" not in model or any(map(model.get, options)):
+        return None
+    steps = []
+    for step in splitter.get("pretokenizers", [splitter]):
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                steps.append("ByteLevel" if step.get("use_regex", True) else "bytes")
+            case {"type": "Digits", "individual_digits": True}:
+                steps.append("Digits")
+            case {"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": False}:
+                steps.append(rule)
+            case _:
+                return None
+    # A cut at a space must not fall inside an added word, nor take a space that the word would strip.
+    if any(" " in word["content"] or word["lstrip"] or word["rstrip"] for word in _added_words(spec)):
+        return None
+    return tuple(steps) if tuple(steps) in HARD_SPOTS else None
+
+
+def _added_words(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    """Added tokens that are not markers, and so are still found in text."""
+    return [added for added in spec.get("added_tokens") or [] if not added["special"]]
+
+
+def segments(text: str) -> Iterator[str]:
+    """Parts whose ids, joined, are the text's. A part is longer than the limit only if it has no cut."""
+    start = 0
+    while len(text) - start > SEGMENT_CHARACTERS:
+        limit = start + SEGMENT_CHARACTERS
+        cut = _LAST_CUT.match(text, start, limit) or _NEXT_CUT.search(text, limit - 1)
+        if cut is None:
+            break
+        yield text[start : cut.end()]
+        start = cut.end()
+    yield text[start:]
+
+
+class FastEncoder:
+    def __init__(self, spec: dict[str, Any], steps: tuple[str, ...]) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "tokenizer.json")
+            file.write_bytes(orjson.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
+            self._tokie = tokie.Tokenizer.from_json(str(file))
+        self._hard_spot = re.compile(HARD_SPOTS[steps]).search
+        words = "|".join(re.escape(word["content"]) for word in _added_words(spec))
+        self._added_word = re.compile(words).search if words else None
+        self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - spec["model"]["vocab"].keys()
+        self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
+        self._trusts = cache(self._is_trusted)
+
+    def can_encode(self, segment: str) -> bool:
+        data = segment.encode()
+        unusual = data.translate(None, PLAIN_ASCII)
+        return (
+            len(data) <= 4 * SEGMENT_CHARACTERS
+            and (not unusual or all(map(self._trusts, set(unusual.decode()))))
+            and not self._hard_spot(segment)
+            and not (self._added_word and self._added_word(segment))
+        )
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        return self._tokie.encode_batch_flat(texts, add_special_tokens=False)
+
+    def agrees_with(self, reference: Tokenizer) -> bool:
+        """Try every token's own text, which shows a merge that tokie would order or split differently."""
+        words = reference.decode_batch([[index] for index in range(reference.get_vocab_size())])
+        texts = [word for word in [*words, PLAIN_ASCII.decode()] if self.can_encode(word)]
+        expected = reference.encode_batch_fast(texts, add_special_tokens=False)
+        return self.encode(texts)[0].tolist() == [index for each in expected for index in each.ids]
+
+    def _is_trusted(self, character: str) -> bool:
+        name = unicodedata.name(character, "")
+        return (
+            unicodedata.category(character).startswith(TRUSTED_CATEGORIES)
+            and not (" LATIN " in name and unicodedata.category(character) == "So")  # such as Ⓐ
+            and self._lacking.isdisjoint(self._spell(character)[0][0])
+        )

@@ -1,0 +1,172 @@
+"""Preparing a dataset, from the user's request to the manifest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import xxhash
+
+from forge_ray.data.dataset import FORMAT_VERSION, MANIFEST, TOKENIZER, UNFINISHED
+from forge_ray.data.prepare.first_pass import load_encoder, tokenize
+from forge_ray.data.prepare.shuffle import Pile, piles_of, shuffle
+from forge_ray.data.prepare.sources import PATIENCE_SECONDS, Source, find_sources
+from forge_ray.data.prepare.spill import KEYS
+from forge_ray.data.prepare.tokenizer import load_tokenizer
+from forge_ray.data.prepare.work import Recipe, Work
+from forge_ray.data.prepare.workers import Workers
+from forge_ray.data.shard import SHARDS, shard_name
+from forge_ray.data.vocabulary import TokenizerInfo
+from forge_ray.errors import BadInput
+from forge_ray.storage import Folder
+
+HELD_OUT_SHARE = 0.01
+HELD_OUT_TOKENS = 4_000_000
+FAST_FROM_BYTES = 3 * 2**20  # below this, loading and checking tokie costs more than it saves
+BYTES_PER_TOKEN = 4  # a first guess
+SAMPLE_MARGIN = 1.25
+SOURCES = "sources.jsonl"
+LISTED_SOURCES = 1000  # every worker opens the manifest, so only SOURCES has them all
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    inputs: Sequence[str]
+    output: str
+    tokenizer: str
+    bos: str | None = None  # None: the tokenizer's own; "": none
+    eos: str | None = None
+    seed: int = 0
+    text_field: str = "text"
+    max_tokens: int | None = None
+    held_out_tokens: int | None = None
+    skip_bad: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request that has been checked. Nothing is written yet."""
+
+    request: Request
+    output: Folder
+    sources: list[Source]
+    tokenizer: TokenizerInfo
+
+    @property
+    def text_size(self) -> int:
+        return sum(source.text_size for source in self.sources)
+
+
+def make_plan(request: Request, say: Say) -> Plan:
+    output = Folder(request.output)
+    _refuse_finished(output)
+    if output.is_local and output.filesystem.get_file_info(output.path()).is_file:
+        raise BadInput(f"--output {output} is a file. Give a new or empty folder.")
+    names = [name for name in output.names() if not name.startswith(".")]
+    if names and UNFINISHED not in names:
+        raise BadInput(
+            f"--output {output} holds other files, such as {names[0]}. Give a new or empty folder."
+        )
+    sources = find_sources(request.inputs, output, say)
+    tokenizer = load_tokenizer(request.tokenizer, request.bos, request.eos)
+    return Plan(request, Folder(request.output, PATIENCE_SECONDS), sources, tokenizer)
+
+
+def prepare(plan: Plan, workers: Workers, say: Say) -> dict[str, Any]:
+    """Returns the manifest."""
+    request, work = plan.request, _begin(plan)
+    piles, skipped = _tokenize_enough(plan, work, workers, say)
+    found = sum(pile.tokens for pile in piles)
+    if not found:
+        raise BadInput("The inputs hold no documents. Check the files, and --text-field.")
+    total = min(found, request.max_tokens or found)
+    held_out = request.held_out_tokens
+    if held_out is None:
+        held_out = min(HELD_OUT_TOKENS, int(total * HELD_OUT_SHARE))
+    if held_out >= total:
+        raise BadInput(f"--held-out-tokens leaves nothing to train on: there are {total:,} tokens. Lower it.")
+    splits = shuffle(work, piles, held_out, total, workers, say)
+    if not splits["train"]["tokens"]:
+        raise BadInput(f"No whole document fits in --max-tokens {total:,}. Raise it.")
+    manifest = _manifest(plan, splits, skipped)
+    _finish(work, manifest, plan.sources)
+    return manifest
+
+
+def _refuse_finished(output: Folder) -> None:
+    if output.exists(MANIFEST):
+        raise BadInput(f"{output} already holds a finished dataset. Choose another --output, or delete it.")
+
+
+def _begin(plan: Plan) -> Work:
+    request, tokenizer, output = plan.request, plan.tokenizer, plan.output
+    data = tokenizer.read_json()
+    # Without patience, so that a wrong bucket or a missing permission shows at once.
+    Folder(output.uri).write_json(f"{UNFINISHED}/begun.json", {"format_version": FORMAT_VERSION})
+    output.write(TOKENIZER, data)
+    checksum = xxhash.xxh3_64_hexdigest(data)
+    recipe = Recipe(
+        checksum, tokenizer.vocab_size, tokenizer.bos, tokenizer.eos, request.text_field, request.seed
+    )
+    fast = plan.text_size >= FAST_FROM_BYTES and load_encoder(output, recipe, True).fast_is_exact()
+    return Work(output, recipe, fast, request.skip_bad)
+
+
+def _tokenize_enough(plan: Plan, work: Work, workers: Workers, say: Say) -> tuple[list[Pile], int]:
+    """A sample is the start of the shuffled order, so only the lowest keys need to be encoded."""
+    wanted = plan.request.max_tokens
+    expected = max(1.0, plan.text_size / BYTES_PER_TOKEN)
+    piles: list[Pile] = []
+    keys, skipped = range(0), 0
+    while keys.stop < KEYS.stop:
+        share = SAMPLE_MARGIN * wanted / expected if wanted else 1.0
+        keys = range(keys.stop, min(KEYS.stop, int(share * 2**63)))
+        spills, bad, example = tokenize(work, plan.sources, keys, workers, say)
+        if bad:
+            say(f"Skipped {bad:,} bad record(s). The first: {example}")
+        piles, skipped = piles + piles_of(spills, keys), skipped + bad
+        found = sum(pile.tokens for pile in piles)
+        if wanted and found >= wanted:
+            break
+        expected = max(1, found) * KEYS.stop / keys.stop
+    return piles, skipped
+
+
+def _manifest(plan: Plan, splits: dict[str, dict[str, list]], skipped: int) -> dict[str, Any]:
+    request, tokenizer = plan.request, plan.tokenizer
+    packed = any(source.kind == "dclm" for source in plan.sources)
+    contents = [tokenizer.fingerprint, tokenizer.eos, packed, splits]
+    return {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": xxhash.xxh3_64_hexdigest(orjson.dumps(contents)),
+        "tokenizer": {key: value for key, value in vars(tokenizer).items() if key != "read_json"},
+        "seed": request.seed,
+        "text_field": request.text_field,
+        "max_tokens": request.max_tokens,
+        "packed": packed,
+        "skipped": skipped,
+        "splits": splits,
+        "sources": _listed(plan.sources),
+    }
+
+
+def _listed(sources: list[Source]) -> dict[str, Any]:
+    return {
+        "files": len(sources),
+        "bytes": sum(source.size for source in sources),
+        "first": [source.location for source in sources[:LISTED_SOURCES]],
+    }
+
+
+def _finish(work: Work, manifest: dict[str, Any], sources: list[Source]) -> None:
+    output = work.output
+    _refuse_finished(output)  # by another job, meanwhile
+    listing = (orjson.dumps({"location": each.location, "bytes": each.size}) + b"\n" for each in sources)
+    output.write(SOURCES, b"".join(listing))
+    output.write_json(MANIFEST, manifest)
+    kept = {shard_name(checksum) for split in manifest["splits"].values() for checksum in split["checksums"]}
+    for stale in {f"{SHARDS}/{name}" for name in (output / SHARDS).names()} - kept:
+        output.delete(stale)  # from an attempt with other settings
+    work.scratch.delete_all()
