@@ -1,8 +1,12 @@
 """What is measured, and where it goes."""
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from forge_ray.config.section import Section
+
+ClassPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")]
 
 
 class Metrics(Section):
@@ -13,11 +17,12 @@ class Metrics(Section):
     mlflow_experiment: str = "forge-ray"
     mlflow_run_name: str | None = None
     enable_wandb: bool = False
-    wandb_project: str = "forge-ray"
+    wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "forge-ray"
     wandb_run_name: str | None = None
-    wandb_run_id: str | None = None
+    wandb_run_id: Annotated[str, Field(pattern=r"^[\w.\-]{1,64}$")] | None = None
     enable_tensorboard: bool = False
     tensorboard_dir: str | None = None
+    trackers: list[ClassPath] = []  # noqa: RUF012 - your own, as "module:Class"
 
 
 class Profiling(Section):
@@ -26,3 +31,11 @@ class Profiling(Section):
     end_step: PositiveInt = 13
     trace_dir: str | None = None
     ranks: list[NonNegativeInt] = [0]  # noqa: RUF012
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.end_step <= self.start_step:
+            raise ValueError(
+                f"end_step ({self.end_step}) is exclusive, so it must be above start_step ({self.start_step})"
+            )
+        return self

@@ -1,0 +1,63 @@
+"""A rank's link to the hub."""
+
+import os
+import socket
+import time
+from typing import Any
+
+import ray
+import ray.train
+import ray.train.collective
+import ray.train.torch
+import torch
+
+from forge_ray.cluster.hub import Hub
+from forge_ray.metrics.peaks import Peak, device_name, device_peak
+from forge_ray.metrics.reporter import Reporter
+from forge_ray.metrics.reports import Worker
+from forge_ray.profiling.sampler import device_sampler
+
+
+class MetricsTracker(Reporter):
+    """One per rank and worker group. What is left out comes from Ray Train's context."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        *,
+        flops_per_token: float,
+        device: torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        attempt: int | None = None,
+    ) -> None:
+        device = ray.train.torch.get_device() if device is None else device
+        dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        peak = Peak(hub.peak_tflops, "metrics.peak_tflops") if hub.peak_tflops else device_peak(device, dtype)
+        if attempt is None:  # Ray Train does not number its worker groups
+            attempt = ray.train.collective.broadcast_from_rank_zero(time.time_ns() // 1_000_000)
+        worker = Worker(
+            attempt=attempt,
+            rank=ray.train.get_context().get_world_rank() if rank is None else rank,
+            world_size=world_size or ray.train.get_context().get_world_size(),
+            pid=os.getpid(),
+            node_id=ray.get_runtime_context().get_node_id(),
+            host=socket.gethostname(),
+            device=device_name(device),
+            peak_tflops=peak.tflops,
+            peak_source=peak.source,
+            flops_per_token=float(flops_per_token),
+        )
+        self._hub = hub
+        super().__init__(worker, hub.send, device_sampler(device))
+
+    def event(self, kind: str, message: str, **fields: Any) -> None:
+        """Each call is one line in the log, so call it on one rank."""
+        self._hub.event(kind, message, **{"attempt": self._worker.attempt, **fields})
+
+    def __enter__(self) -> "MetricsTracker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,138 @@
+"""What the report shows."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from forge_ray.metrics import wall_time
+from forge_ray.metrics.history import Timeline, timeline
+from forge_ray.metrics.lines import duration, short_count
+from forge_ray.metrics.report import charts
+from forge_ray.metrics.report.charts import Chart, Series, draw
+from forge_ray.metrics.trackers.base import run_info
+from forge_ray.storage import Folder
+
+CURVES = (
+    "train/loss",
+    "train/grad_norm",
+    "train/tokens",
+    "train/tokens_per_sec",
+    "train/mfu",
+    "eval/loss",
+    "cluster/world_size",
+    "gpu/max_reserved_gb",
+    "host/rss_gb",
+)
+TONES = {
+    "fault": "bad",
+    "checkpoint_failed": "bad",
+    "excluded": "bad",
+    "spike": "warn",
+    "skipped_step": "warn",
+    "straggler": "warn",
+    "regroup": "change",
+    "restore": "change",
+    "checkpoint": "good",
+}
+MARKED = ("checkpoint", "regroup", "spike", "fault")  # later kinds are drawn on top
+MOST_MARKS = 100  # of each kind
+MOST_EVENTS = 1000
+WIDE, NARROW = (1100, 250), (532, 160)
+
+
+def render(run: Folder, status: dict[str, Any]) -> str:
+    line = timeline(run, (*CURVES, *wall_time.COLUMNS))
+    steps = np.flatnonzero(line.is_step)
+    began = float(line["time"][steps[0]] - line["seconds"][steps[0]]) if len(steps) else run_info(run).began
+    span = max(float(line["time"][steps].max()) - began, 1e-3) if len(steps) else 1
+    events = [event | {"at": event["time"] - began} for event in sorted(line.events, key=lambda e: e["time"])]
+    spent = wall_time.wall_time(line)
+    marks = [[each for each in events if each["kind"] == kind and each["at"] >= 0] for kind in MARKED]
+    if len(events) > MOST_EVENTS:
+        events = [event for event in events if event["kind"] != "checkpoint"]
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters["duration"] = duration
+    return pages.get_template("page.html").render(
+        status=status,
+        began=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(began)),
+        tiles=_tiles(line, status, spent),
+        spent=spent,
+        total=sum(spent.values()),
+        charts=[chart for chart in _charts(line, began, span) if chart],
+        marks=[event for kind in marks for event in kind[-MOST_MARKS:]],
+        events=events[-MOST_EVENTS:],
+        event_count=len(line.events),
+        tones=TONES,
+        config=run_info(run).config,
+        layout=charts,
+    )
+
+
+def _tiles(line: Timeline, status: dict[str, Any], spent: dict[str, float]) -> list[tuple[str, str, str]]:
+    """Title, value and remark."""
+    planned = f"of {status['steps']:,}" if status["steps"] else ""
+    tiles = [("Step", f"{status['step']:,}", planned)]
+    kept = np.flatnonzero(line.is_step & line.is_kept)
+    if not len(kept):
+        return tiles
+    metrics, seconds, wall = status["metrics"], line["seconds"][kept].sum(), sum(spent.values())
+    losses = line["train/loss"][kept]
+    if metrics.get("smoothed/loss") is not None and np.isfinite(losses).any():
+        tiles.append(
+            ("Loss", f"{metrics['smoothed/loss']:.3f}", f"from {losses[np.isfinite(losses)][0]:.3f}")
+        )
+    tokens = line["train/tokens"][kept[-1]]
+    tiles.append(
+        ("Tokens", short_count(tokens), f"{short_count(tokens / seconds)} a second" if seconds else "")
+    )
+    if np.isfinite(mfu := line["train/mfu"][line.is_logged]).any():
+        tiles.append(("MFU", f"{np.nanmedian(mfu):.1%}", "median"))
+    if wall:
+        tiles.append(("Goodput", f"{min(1, seconds / wall):.1%}", f"of {duration(wall)}"))
+    faults = sum(event["kind"] == "fault" for event in line.events)
+    tiles.append(("Faults", f"{faults:,}", f"{int((line.is_step & ~line.is_kept).sum()):,} steps undone"))
+    return tiles
+
+
+def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
+    seconds = line["time"] - began
+    # A new stretch begins with each worker group.
+    steps = np.flatnonzero(line.is_step)
+    is_new = np.zeros(len(seconds), bool)
+    is_new[steps[1:]] = (np.diff(line["attempt"][steps]) != 0) | (np.diff(line["submission"][steps]) != 0)
+    stretch = np.cumsum(is_new)
+
+    def series(name: str, rows: np.ndarray, style: str = "main") -> Series:
+        return Series(style, seconds[rows], line[name][rows], line["step"][rows], stretch[rows])
+
+    def small(title: str, note: str, curve: Series, text: Callable[[float], str]) -> Chart | None:
+        chart = Chart(title, note, *NARROW, span)
+        return draw(chart, [curve], text, from_zero=True, whole=title == "Workers")
+
+    loss = [
+        series("train/loss", line.is_step & ~line.is_kept, "undone"),
+        series("train/loss", line.is_step & line.is_kept),
+        series("eval/loss", line.is_logged & line.is_kept, "eval")._replace(
+            stretch=np.arange((line.is_logged & line.is_kept).sum())
+        ),
+    ]
+    logged, gib = line.is_logged, "{:.3g}".format
+    return [
+        draw(Chart("Loss", "every step", *WIDE, span), loss, "{:.4g}".format, from_zero=False),
+        small("MFU", "share of the devices' peak", series("train/mfu", logged), lambda v: f"{100 * v:.3g}%"),
+        small("Workers", "", series("cluster/world_size", line.is_step, "area"), "{:.0f}".format),
+        small("Throughput", "tokens a second", series("train/tokens_per_sec", logged), short_count),
+        small("GPU memory", "GiB reserved, worst rank", series("gpu/max_reserved_gb", logged), gib),
+        small("Host memory", "GiB, worst rank", series("host/rss_gb", logged), gib),
+        small("Gradient norm", "every step", series("train/grad_norm", line.is_step), gib),
+        small("Step time", "seconds", series("seconds", line.is_step), gib),
+    ]

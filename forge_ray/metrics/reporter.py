@@ -1,0 +1,152 @@
+"""A rank's side of reporting: a step costs one append, and a thread does the rest."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from forge_ray.metrics.reports import Batch, StepReport, Worker, send_interval
+
+# While the hub or storage is down, a rank keeps this many steps and then forgets the oldest.
+MOST_UNSENT_STEPS = 100_000
+MOST_UNSTORED_SECONDS = 30
+SAMPLE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 5.0
+
+
+class Reporter:
+    """`send` delivers a batch, again if need be, and its future ends once the batch is in the journal."""
+
+    def __init__(
+        self, worker: Worker, send: Callable[[Batch], Future], sample: Callable[[], dict[str, float]]
+    ) -> None:
+        self._worker, self._send, self._sample = worker, send, sample
+        self._numbers = itertools.count()
+        self._unsent: deque[tuple] = deque(maxlen=MOST_UNSENT_STEPS)
+        self._unstored: list[Future] = []
+        self._last_step: StepReport | None = None
+        self._last_ended = time.time()
+        self._sampled = self._sent = -math.inf
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sending, name="metrics", daemon=True)
+        self._thread.start()
+
+    def step(
+        self,
+        step: int,
+        *,
+        tokens: int,
+        loss: Any,
+        started: float | None = None,
+        ended: float | None = None,
+        grad_norm: Any = None,
+        lr: Any = None,
+        loss_tokens: Any = None,
+        global_loss: Any = None,
+        compute_sec: float | None = None,
+        data_loading_sec: float | None = None,
+        checkpoint_sec: float | None = None,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Report a finished step. Every rank calls this for every step. Tensors are read later."""
+        started = self._last_ended if started is None else started
+        self._last_ended = ended = time.time() if ended is None else ended
+        self._unsent.append(
+            (
+                next(self._numbers),
+                step,
+                _held(tokens),
+                _held(loss),
+                started,
+                ended,
+                _held(grad_norm),
+                _held(lr),
+                _held(loss_tokens),
+                _held(global_loss),
+                compute_sec,
+                data_loading_sec,
+                checkpoint_sec,
+                {name: _held(value) for name, value in extra.items()} if extra else None,
+            )
+        )
+
+    def flush(self, timeout: float) -> bool:
+        """Whether every step reported so far reached the journal within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        if not self._sending.acquire(timeout=timeout):
+            return False
+        try:
+            self._send_unsent(urgent=True)
+            unstored = list(self._unstored)
+        except Exception:
+            return False
+        finally:
+            self._sending.release()
+        done, waiting = concurrent.futures.wait(unstored, max(0, deadline - time.monotonic()))
+        return not waiting and not any(future.exception() for future in done)
+
+    def close(self, timeout: float = 5) -> None:
+        """With no timeout this returns at once, and what is unsent follows in the background."""
+        self._closed.set()
+        if timeout:
+            deadline = time.monotonic() + timeout
+            self._thread.join(timeout)
+            concurrent.futures.wait(self._unstored, max(0, deadline - time.monotonic()))
+
+    def _keep_sending(self) -> None:
+        interval = send_interval(self._worker.world_size)
+        closing = False
+        while True:
+            # Watching never ends a run, not even when the hub is gone for good.
+            with self._sending, contextlib.suppress(Exception):
+                self._unstored = [future for future in self._unstored if not future.done()]
+                has_room = len(self._unstored) < max(4, MOST_UNSTORED_SECONDS / interval)
+                is_due = self._unsent or time.monotonic() - self._sent > HEARTBEAT_SECONDS
+                if closing or (has_room and is_due):
+                    self._send_unsent(urgent=closing)
+            if closing:
+                return
+            closing = self._closed.wait(interval)
+
+    def _send_unsent(self, urgent: bool) -> None:
+        steps = [_plain(self._unsent.popleft()) for _ in range(len(self._unsent))]
+        if urgent and not steps and self._last_step:
+            steps = [self._last_step]  # a repeat, which names the step to hurry for
+        # The first steps allocate most of the memory, so the sample before them does not count.
+        is_stale = self._last_step is None or time.monotonic() - self._sampled > SAMPLE_SECONDS
+        self._last_step = steps[-1] if steps else self._last_step
+        self._sent = time.monotonic()
+        sample = {}
+        if is_stale:
+            self._sampled = self._sent
+            with contextlib.suppress(Exception):  # a failing device must not take the steps with it
+                sample = self._sample()
+        self._unstored.append(self._send(Batch(self._worker, steps, sample, urgent)))
+
+
+def _held(value: Any) -> Any:
+    """A tensor's present value, without its graph and without waiting for the device."""
+    return value.detach().clone() if hasattr(value, "detach") else value
+
+
+def _number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return math.nan
+
+
+def _plain(held: tuple) -> StepReport:
+    number, step, tokens, loss, *optional, extra = held
+    numbers: list[Any] = [None if value is None else _number(value) for value in optional]
+    report = StepReport(number, int(step), int(tokens), _number(loss), *numbers)
+    if extra:
+        return report._replace(extra={str(name): _number(value) for name, value in extra.items()})
+    return report

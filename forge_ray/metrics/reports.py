@@ -1,0 +1,61 @@
+"""What a rank tells the hub."""
+
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from forge_ray.metrics.secrets import plain_json
+
+Event = dict[str, Any]
+# A step's place in a submission: the attempt, then the count of earlier steps in that attempt.
+# Step numbers cannot serve, because they have gaps and go back.
+Place = tuple[int, int]
+
+
+class Worker(NamedTuple):
+    attempt: int
+    rank: int
+    world_size: int
+    pid: int
+    node_id: str
+    host: str
+    device: str
+    peak_tflops: float
+    peak_source: str
+    flops_per_token: float
+
+
+class StepReport(NamedTuple):
+    number: int  # of earlier steps in the attempt
+    step: int
+    tokens: int
+    loss: float
+    started: float
+    ended: float
+    grad_norm: float | None = None
+    lr: float | None = None
+    loss_tokens: int | None = None
+    global_loss: float | None = None
+    compute_sec: float | None = None
+    data_loading_sec: float | None = None
+    checkpoint_sec: float | None = None
+    extra: Mapping[str, float] | None = None
+
+
+class Batch(NamedTuple):
+    worker: Worker
+    steps: list[StepReport]
+    sample: dict[str, float]  # memory and device counters, by metric name
+    urgent: bool = False  # someone waits for these steps to be stored
+
+
+def send_interval(world_size: int) -> float:
+    """Seconds between a rank's batches: the hub takes at most 500 calls a second at any size."""
+    return max(0.25, world_size / 500)
+
+
+def make_event(kind: str, message: str, **fields: Any) -> Event:
+    """Plain JSON values, free of credentials. The id lets the hub drop a repeat."""
+    text = str(message).encode(errors="replace").decode()
+    return plain_json({"id": uuid.uuid4().hex, "time": time.time(), **fields, "kind": kind, "message": text})

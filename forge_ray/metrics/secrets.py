@@ -1,0 +1,33 @@
+"""Keeping credentials out of text that is printed or stored."""
+
+import os
+import re
+from typing import Any
+
+import orjson
+
+SECRET_NAME = re.compile(r"(KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$")
+URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+# Shorter values are as likely to be ordinary words, which must stay readable.
+SHORTEST_SECRET = 8
+
+
+def redact(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return URL_LOGIN.sub("", text)
+
+
+def plain_json(value: Any) -> Any:
+    """As it would be stored: JSON types only, and no credential in any text."""
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    return _redacted(orjson.loads(orjson.dumps(value, default=str, option=options)))
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_redacted(each) for each in value]
+    return redact(value) if isinstance(value, str) else value

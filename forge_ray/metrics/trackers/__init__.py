@@ -1,0 +1,1 @@
+"""MLflow, W&B, TensorBoard and users' own trackers, each following the journal."""

@@ -1,0 +1,103 @@
+"""MLflow: the server at MLFLOW_TRACKING_URI, Databricks, or an embedded database."""
+
+import os
+import shlex
+from typing import Any
+from urllib.parse import quote
+
+from forge_ray import runs
+from forge_ray.metrics.reports import Event
+from forge_ray.metrics.trackers.base import Opened, Tracker
+from forge_ray.metrics.trackers.follow import safe_name
+
+# MLflow's own retries take 20 minutes, and ours lose nothing.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "interrupted": "KILLED"}
+LONGEST_VALUE = 5000
+
+
+class MLflow(Tracker):
+    def destination(self) -> str:
+        embedded = f"sqlite:///{quote(str(self.run.local_storage))}/mlflow.db"
+        return os.environ.get("MLFLOW_TRACKING_URI") or embedded
+
+    def open(self) -> Opened:
+        uri = self.destination()
+        if uri.startswith("sqlite:"):
+            self.run.local_storage.mkdir(parents=True, exist_ok=True)
+        self._client = MlflowClient(uri)
+        experiment = self._experiment(uri)
+        found = self._client.search_runs([experiment], f"tags.`forge.id` = '{self.run.id}'", max_results=1)
+        run = found[0] if found else self._create(experiment)
+        self._id = run.info.run_id
+        self._client.update_run(self._id, status="RUNNING")
+        self._log_config(run.data.params)
+        page = f"#/experiments/{experiment}/runs/{self._id}"
+        if uri.startswith("http"):
+            return Opened(self._id, f"{uri.rstrip('/')}/{page}")
+        if uri.startswith("databricks"):
+            host = os.environ.get("DATABRICKS_HOST", "").rstrip("/")
+            return Opened(self._id, f"{host}/ml/experiments/{experiment}/runs/{self._id}")
+        hint = f"to open it, first run: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        return Opened(self._id, f"http://127.0.0.1:5000/{page}", hint)
+
+    def log(self, rows: list[dict[str, Any]]) -> None:
+        # A point's time is the journal's, so one that is sent twice is identical, and MLflow keeps one.
+        metrics = [
+            Metric(name, value, int(row["time"] * 1000), row["step"])
+            for row in rows
+            for name, value in row.items()
+            if name not in ("step", "time")
+        ]
+        self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+
+    def note(self, events: dict[int, Event]) -> None:
+        tags = [
+            RunTag(f"event.{number:05d}", f"{event['kind']}: {event['message']}"[:LONGEST_VALUE])
+            for number, event in events.items()
+        ]
+        self._client.log_batch(self._id, tags=tags, synchronous=True)
+
+    def close(self, state: runs.State) -> None:
+        self._client.set_tag(self._id, "forge.state", state, synchronous=True)
+        if state != "running":
+            ending = runs.latest_submission(self.run.folder).ending()  # a later sync must not move the end
+            self._client.set_terminated(self._id, STATUSES[state], ending and int(ending["time"] * 1000))
+
+    def _experiment(self, uri: str) -> str:
+        name = self.run.settings.mlflow_experiment
+        if uri.startswith("databricks") and not name.startswith("/"):
+            name = f"/Shared/{name}"
+        if experiment := self._client.get_experiment_by_name(name):
+            return experiment.experiment_id
+        # An embedded store would put artifacts in the working directory.
+        artifacts = (
+            (self.run.local_storage / "mlflow-artifacts").as_uri() if uri.startswith("sqlite:") else None
+        )
+        tags = {"mlflow.experimentKind": "custom_model_development"}
+        return self._client.create_experiment(name, artifacts, tags)
+
+    def _create(self, experiment: str) -> Run:
+        tags = {"forge.id": self.run.id, "forge.folder": self.run.folder.uri}
+        if self.run.parent:
+            tags["forge.parent"] = self.run.parent
+        name = self.run.settings.mlflow_run_name or self.run.name
+        return self._client.create_run(experiment, int(self.run.began * 1000), tags, name)
+
+    def _log_config(self, known: dict[str, str]) -> None:
+        """Parameters cannot change, so a value that a later submission changed becomes a tag."""
+        config = {safe_name(name): str(value)[:LONGEST_VALUE] for name, value in self.run.config.items()}
+        params = [Param(name, value) for name, value in config.items() if name not in known]
+        tags = [
+            RunTag(f"changed.{name}", config[name])
+            for name in config
+            if known.get(name, config[name]) != config[name]
+        ]
+        tags.append(RunTag("forge.state", "running"))
+        self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
