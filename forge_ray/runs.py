@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import shlex
 import threading
 import time
 from collections.abc import Iterator
@@ -98,25 +99,41 @@ def latest_submission(run: Folder) -> Submission:
     raise BadInput(f"There is no run at {run}. Give the run's folder: <run.storage>/<run.name>.")
 
 
+def refuse_if_alive(run: Folder, earlier: Submission | None) -> None:
+    """Watches the lease of a submission that has not ended, for up to LEASE_SECONDS."""
+    if earlier and _is_alive(earlier):
+        raise _taken(run)
+
+
 def submit(run: Folder, record: dict[str, Any]) -> Submission:
     """Take the run over, unless another job is alive under its name."""
-    earlier = submissions(run)
-    taken = BadInput(
-        f"Another job is running {run}. Choose another run.name, or end it with: forge-ray stop {run}"
-    )
-    if earlier and _is_alive(earlier[-1]):
-        raise taken
-    number = int(earlier[-1].id.split("-")[0]) + 1 if earlier else 1
+    earlier = next(reversed(submissions(run)), None)
+    refuse_if_alive(run, earlier)
+    return succeed(run, earlier, record)
+
+
+def succeed(run: Folder, earlier: Submission | None, record: dict[str, Any]) -> Submission:
+    """Follow a submission that is known to be over, unless another job has done so meanwhile."""
+    if next(reversed(submissions(run)), None) != earlier:
+        raise _taken(run)
+    number = int(earlier.id.split("-")[0]) + 1 if earlier else 1
     # Storage has no lock: jobs that start together draw different ids, and the highest wins.
     submission = Submission(run, f"{number:06d}-{secrets.token_hex(3)}")
-    if submissions(run) != earlier:
-        raise taken
     submission.folder.write_json(
         "submission.json", {"format_version": FORMAT_VERSION, "time": time.time(), **record}
     )
     if submission.is_superseded():
-        raise taken
+        raise _taken(run)
     return submission
+
+
+def _taken(run: Folder) -> BadInput:
+    command = shlex.join(["forge-ray", "stop", run.uri])
+    return BadInput(f"Another job is running {run}. Choose another run.name, or end it with: {command}")
+
+
+def fork_command(parent: str, name: str, changes: list[str]) -> str:
+    return shlex.join(["forge-ray", "train", f"run.fork_from={parent}", f"run.name={name}", *changes])
 
 
 def _is_alive(submission: Submission) -> bool:

@@ -33,6 +33,11 @@ class Receipt(NamedTuple):
     header_xxh3: str
 
 
+class LastSave(NamedTuple):
+    step: int
+    time: float
+
+
 @dataclass(frozen=True)
 class Source:
     """Saved state, wherever it lies. `read` takes a shard's index, an offset and a length."""
@@ -117,12 +122,6 @@ def find(run: Folder, step: int | None = None) -> Entry:
         return matching[-1]
     steps = ", ".join(str(entry.step) for entry in kept)
     raise BadInput(f"{run} has no checkpoint at step {step}. Its kept steps are {steps}.")
-
-
-def split_reference(reference: str) -> tuple[str, int | None]:
-    """The parts of RUN or RUN@STEP."""
-    run, at, step = reference.rpartition("@")
-    return (run, int(step)) if at and step.isdecimal() else (reference, None)
 
 
 def copy_into(submission: Submission, original: Entry) -> None:

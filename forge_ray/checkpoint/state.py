@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,3 +34,12 @@ def shard_rows(rows: int, index: int, count: int) -> range:
     """The rows that FSDP gives a shard: equal chunks, rounded up, so the last ones may be empty."""
     chunk = -(-rows // count)
     return range(min(rows, index * chunk), min(rows, (index + 1) * chunk))
+
+
+def largest_shard_bytes(state: State) -> int:
+    """The same on every rank."""
+    return sum(
+        shard.local.itemsize * math.prod(shard.shape[1:]) * len(shard_rows(shard.shape[0], 0, state.count))
+        for shard in state.tensors.values()
+        if shard.shape
+    )

@@ -61,5 +61,11 @@ class Job(Section):
     profiling: Profiling = Profiling()
 
     @property
+    def most_workers(self) -> int:
+        """A worker beyond the global batch would have no sample."""
+        useful = max(self.cluster.min_workers, self.train.global_batch)
+        return min(self.cluster.max_workers or useful, useful)
+
+    @property
     def run_uri(self) -> str:
         return f"{self.run.storage.rstrip('/')}/{self.run.name}"

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Extra pip options, such as an index for a CPU-only torch.
+PIP_OPTIONS ?=
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/python jobs/tiny.py run.name=demo-$$(date +%Y%m%d-%H%M%S) cluster.min_workers=2 cluster.max_workers=2
+
+test: install
+	$(BIN)/python -m pytest $(TESTS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install $(PIP_OPTIONS) --constraint constraints.txt --editable '.[dev]'
+	touch $@

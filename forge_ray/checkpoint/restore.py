@@ -1,0 +1,58 @@
+"""Finds the newest state that every rank can load."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from forge_ray.checkpoint.catalog import DAMAGED, Damaged, Entry, Source, checkpoints
+from forge_ray.checkpoint.reader import Reader
+from forge_ray.checkpoint.state import State
+from forge_ray.errors import ForgeError
+from forge_ray.storage import Folder
+
+
+class Restored(NamedTuple):
+    step: int
+    source: str  # snapshot, checkpoint or start
+
+
+def restore(
+    state: State, run: Folder, snapshot: tuple[int, Source] | None, event: Callable[..., None]
+) -> Restored:
+    """Collective. Loads the snapshot, else the newest whole checkpoint, else nothing."""
+    if snapshot:
+        step, source = snapshot
+        if not (problem := _load_everywhere(state, lambda: source)):
+            return Restored(step, "snapshot")
+        event("damaged", f"The snapshot of step {step} is lost ({problem}). Using a checkpoint.", step=step)
+
+    listing = [checkpoints(run) if dist.get_rank() == 0 else []]
+    dist.broadcast_object_list(listing)
+    damaged: dict[Entry, str] = {}
+    for entry in reversed(listing[0]):
+        if not (problem := _load_everywhere(state, entry.source)):
+            if dist.get_rank() == 0:
+                for bad, reason in damaged.items():  # so that it never counts among those kept
+                    bad.folder.write_json(DAMAGED, {"reason": reason})
+            return Restored(entry.step, "checkpoint")
+        damaged[entry] = problem
+        event("damaged", f"DAMAGED checkpoint {entry.folder}: {problem}. Passing over it.", step=entry.step)
+    if damaged:
+        raise ForgeError(
+            f"Every checkpoint in {run / 'checkpoints'} is damaged. Put back the files named above, "
+            "or choose another run.name to start again."
+        )
+    return Restored(0, "start")
+
+
+def _load_everywhere(state: State, source: Callable[[], Source]) -> str | None:
+    """The first problem that any rank met."""
+    problem = None
+    try:
+        Reader(source()).load(state)
+    except Damaged as error:
+        problem = str(error)
+    problems: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(problems, problem)
+    return next(filter(None, problems), None)

@@ -1,0 +1,90 @@
+"""Snapshots as the nodes hold them: what each keeps, and which one is whole. Needs no torch."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from forge_ray.checkpoint.catalog import Receipt
+
+
+class Generation(NamedTuple):
+    attempt: int
+    step: int
+    count: int  # type: ignore[assignment]  # of shards
+
+
+Inventory = dict[tuple[Generation, int], Receipt]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A generation of which every shard survives somewhere."""
+
+    generation: Generation
+    receipts: list[Receipt]
+    holders: list[list[str]]  # node ids, by shard
+
+
+class Shelf:
+    """One node's shards: of the last whole generation, and of the one being written."""
+
+    def __init__(self) -> None:
+        self._shards: dict[tuple[Generation, int], tuple[np.ndarray, Receipt]] = {}
+        self._first_live_attempt = 0
+        self._lock = threading.Lock()
+
+    def make_room(self, new: Generation, whole: Generation | None) -> None:
+        with self._lock:
+            if new.attempt >= self._first_live_attempt:
+                self._shards = {
+                    key: shard for key, shard in self._shards.items() if key[0] == whole or key[0] >= new
+                }
+
+    def put(self, generation: Generation, index: int, data: np.ndarray, receipt: Receipt) -> None:
+        with self._lock:
+            if generation.attempt >= self._first_live_attempt:
+                self._shards[generation, index] = (data, receipt)
+
+    def read(self, generation: Generation, index: int, offset: int, length: int) -> np.ndarray:
+        return self._shards[generation, index][0][offset : offset + length]
+
+    def inventory(self, ended_attempt: int) -> Inventory:
+        """What is here. It stays: a late call from an attempt that has ended changes nothing."""
+        with self._lock:
+            self._first_live_attempt = max(self._first_live_attempt, ended_attempt + 1)
+            return {key: receipt for key, (_, receipt) in self._shards.items()}
+
+
+def newest_whole(inventories: Mapping[str, Inventory]) -> Snapshot | None:
+    holders: dict[Generation, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for node, inventory in inventories.items():
+        for generation, index in inventory:
+            holders[generation][index].append(node)
+    whole = [generation for generation, shards in holders.items() if len(shards) == generation.count]
+    if not whole:
+        return None
+    newest = max(whole)
+    nodes = [holders[newest][index] for index in range(newest.count)]
+    return Snapshot(newest, [inventories[held[0]][newest, index] for index, held in enumerate(nodes)], nodes)
+
+
+def placement(node_by_rank: Sequence[str], room: Mapping[str, float], shard_bytes: int) -> list[list[str]]:
+    """The nodes that hold each shard: its own, and the next that has room. Empty if they do not fit."""
+    nodes = list(dict.fromkeys(node_by_rank))
+    need = 2 * shard_bytes  # two generations
+    left = {node: room[node] - need * node_by_rank.count(node) for node in nodes}
+    if min(left.values()) < 0:
+        return []
+    holders = []
+    for home in node_by_rank:
+        at = nodes.index(home)
+        others = (nodes[(at + offset) % len(nodes)] for offset in range(1, len(nodes)))
+        second = next((node for node in others if left[node] >= need), None)
+        if second:
+            left[second] -= need
+        holders.append([home, second] if second else [home])
+    return holders

@@ -1,0 +1,245 @@
+"""Inside a worker: what stays for the life of the process, and what is built for each group."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from forge_ray.checkpoint.catalog import LastSave, find
+from forge_ray.checkpoint.durable import DurableSaver
+from forge_ray.checkpoint.reader import Reader
+from forge_ray.checkpoint.restore import Restored, restore
+from forge_ray.checkpoint.shelf import placement
+from forge_ray.checkpoint.snapshots import SnapshotSaver
+from forge_ray.checkpoint.state import State, largest_shard_bytes
+from forge_ray.cluster import keeper
+from forge_ray.cluster.hub import Hub
+from forge_ray.cluster.messages import Outcome, Seat, Status
+from forge_ray.cluster.tracker import MetricsTracker
+from forge_ray.config import Job
+from forge_ray.data.batch import Origin, rank_rows
+from forge_ray.data.stream import Stream, steps_after
+from forge_ray.engine.device import compute_dtype
+from forge_ray.engine.engine import Engine, warm_up
+from forge_ray.engine.loop import train
+from forge_ray.engine.loop_log import StepLog
+from forge_ray.engine.loop_saves import Saves, Wishes
+from forge_ray.engine.process_group import ProcessGroup, open_store
+from forge_ray.engine.progress import Progress
+from forge_ray.errors import BadInput
+from forge_ray.metrics.peaks import device_peak
+from forge_ray.metrics.spikes import SpikeDetector
+from forge_ray.model.shape import is_run, split_step
+from forge_ray.profiling.memory import save_allocator_snapshot
+from forge_ray.profiling.traces import build_profiler
+from forge_ray.runs import Submission
+from forge_ray.storage import Folder
+
+STORAGE_PATIENCE_SECONDS = 120
+
+
+class Resident:
+    """Building one is the warm-up: after it, joining a group is quick."""
+
+    def __init__(self, job: Job, submission: Submission, hub: Hub, gpu_index: int | None) -> None:
+        self.job, self.submission, self.hub = job, submission, hub
+        self.device = torch.device("cpu" if gpu_index is None else f"cuda:{gpu_index}")
+        self.use_device()
+        record = submission.record()
+        self.stream = Stream(job, Origin(**record["origin"]))
+        if self.stream.fingerprints() != record["fingerprints"]:
+            raise BadInput(
+                "A worker reads other data than the driver. Set data.path to a dataset that all share."
+            )
+        self.spikes = SpikeDetector()
+        self.flops_per_token = record["flops_per_token"]
+        self._store: object = None
+        warm_up(job, self.device)
+        if not job.metrics.peak_tflops:
+            device_peak(self.device, compute_dtype(job, self.device))
+
+    def use_device(self) -> None:
+        """Both settings belong to the calling thread."""
+        torch.set_num_threads(max(1, int(self.job.cluster.cpus_per_worker)))
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def open_store(self, host: str) -> tuple[str, int]:
+        self._store = store = open_store(host)
+        return host, store.port
+
+    def attempt(self, seat: Seat, announce: Callable[[], None]) -> "Attempt":
+        return Attempt(self, seat, announce)
+
+
+class Attempt:
+    def __init__(self, resident: Resident, seat: Seat, announce: Callable[[], None]) -> None:
+        self.seat, self._resident, self._job = seat, resident, resident.job
+        self._group = ProcessGroup(resident.device, seat.store_address)
+        self._progress = Progress(on_first_step=announce)
+        self._wishes = Wishes()
+        self._restored: Restored | None = None
+        self._durable: DurableSaver | None = None
+        self._snapshots: SnapshotSaver | None = None
+        self._holders: list[list[str]] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    @property
+    def was_aborted(self) -> bool:
+        return self._group.aborted.is_set()
+
+    def run(self) -> Outcome:
+        try:
+            return "finished" if self._train() else "yielded"
+        except torch.OutOfMemoryError:
+            save_allocator_snapshot(self._resident.submission.run, self.seat.rank)
+            raise
+
+    def ask_to_leave(self, durably: bool) -> None:
+        self._wishes.leave_durably |= durably
+        self._wishes.leave = True
+
+    def abort(self) -> None:
+        self._group.abort()
+        if self._durable:
+            self._durable.abandon()
+
+    def close(self) -> None:
+        self._durable = self._snapshots = None
+        self._cleanup.close()
+
+    def status(self) -> Status:
+        progress, durable, snapshots = self._progress, self._durable, self._snapshots
+        seconds, compute = list(progress.step_seconds), list(progress.compute_per_token)
+        return Status(
+            is_warm=True,
+            attempt=self.seat.attempt,
+            step=progress.step,
+            phase=progress.phase,
+            seconds_in_phase=progress.seconds_in_phase,
+            step_seconds=statistics.median_low(seconds) if seconds else 0,
+            compute_per_token=statistics.median(compute) if compute else None,
+            collectives=self._group.collectives_entered(),
+            restored=self._restored and (self._restored.step, self._restored.source),
+            first_step_began=progress.first_step_began,
+            last_step_ended=progress.last_step_ended,
+            has_own_snapshot=bool(snapshots and snapshots.has_own_whole),
+            is_saving=bool(durable and durable.is_writing),
+            last_save=durable.committed if durable else None,
+            holders=self._holders if self.seat.rank == 0 else None,
+        )
+
+    def _train(self) -> bool:
+        resident, job, seat, stream = self._resident, self._job, self.seat, self._resident.stream
+        world_size = len(seat.node_by_rank)
+        resident.use_device()
+        self._cleanup.callback(self._group.leave)
+        store = self._group.join(seat.rank, world_size)
+        engine = Engine(job, resident.device, len(stream.names), seat.node_by_rank)
+        self._cleanup.callback(engine.close)
+        state = engine.state()
+        restored = self._restore(engine, state)
+        tracker = MetricsTracker(
+            resident.hub,
+            flops_per_token=resident.flops_per_token,
+            device=resident.device,
+            dtype=engine.dtype,
+            rank=seat.rank,
+            world_size=world_size,
+            attempt=seat.attempt,
+        )
+        self._cleanup.callback(tracker.close, timeout=0)
+        self._durable = durable = DurableSaver(
+            resident.submission,
+            job.checkpoint,
+            state,
+            attempt=seat.attempt,
+            rank=seat.rank,
+            store=store,
+            last=seat.last_save if restored.source == "snapshot" else LastSave(restored.step, time.time()),
+            event=resident.hub.event,
+            before_commit=partial(tracker.flush, 5),
+        )
+        self._cleanup.callback(durable.abandon)
+        self._group.check()
+        self._snapshots = self._plan_snapshots(state, restored)
+        saves = Saves(
+            durable,
+            self._snapshots,
+            self._wishes,
+            patience=job.cluster.wait_seconds,
+            check_not_aborted=self._group.check,
+        )
+        saves.catch_up(restored.step)
+        rows = rank_rows(job.train.global_batch, seat.rank, world_size)
+        batches = self._cleanup.enter_context(stream.prefetched(steps_after(job, restored.step), rows))
+        profiler = self._cleanup.enter_context(
+            build_profiler(
+                job.profiling, resident.submission.run, seat.rank, partial(tracker.event, "notice")
+            )
+        )
+        log = StepLog(
+            job,
+            stream,
+            report=tracker.step,
+            event=self._event_once,
+            progress=self._progress,
+            spikes=resident.spikes,
+            check_not_aborted=self._group.check,
+            is_first_rank=seat.rank == 0,
+        )
+        finished = train(
+            job,
+            engine,
+            zip(steps_after(job, restored.step), batches, strict=True),
+            evaluate=lambda: engine.evaluate({n: held for n in stream.names if (held := stream.held_out(n))}),
+            saves=saves,
+            log=log,
+            progress=self._progress,
+            before_step=profiler.step,
+        )
+        tracker.flush(2)  # this worker may be released as soon as it has left
+        return finished
+
+    def _restore(self, engine: Engine, state: State) -> Restored:
+        seat, init_from = self.seat, self._job.model.init_from
+        snapshot = seat.snapshot and (
+            seat.snapshot.generation.step,
+            keeper.source(seat.snapshot, seat.keepers, seat.node_by_rank[seat.rank]),
+        )
+        run = replace(self._resident.submission.run, patience=STORAGE_PATIENCE_SECONDS)
+        restored = restore(state, run, snapshot, self._event_once)
+        if restored.source == "start":
+            for shard in state.tensors.values():  # a snapshot that failed may have loaded in part
+                shard.local.detach().zero_()
+            if init_from and is_run(init_from):
+                parent, step = split_step(init_from)
+                weights = {name: shard for name, shard in state.tensors.items() if name.startswith("model/")}
+                Reader(find(Folder(parent), step).source()).load(replace(state, tensors=weights))
+            else:
+                engine.initialize()
+        self._progress.step, self._restored = restored.step, restored
+        return restored
+
+    def _plan_snapshots(self, state: State, restored: Restored) -> SnapshotSaver | None:
+        seat = self.seat
+        fitting = placement(seat.node_by_rank[: state.count], seat.room, largest_shard_bytes(state))
+        self._holders = holders = fitting if self._job.checkpoint.snapshots else []
+        if not holders:
+            return None
+        deposit = None
+        if seat.rank < state.count:
+            keepers = [seat.keepers[node] for node in holders[seat.rank]]
+            deposit = partial(keeper.deposit, keepers, seat.rank, self._group.aborted)
+        whole = seat.snapshot.generation if seat.snapshot and restored.source == "snapshot" else None
+        return SnapshotSaver(state, seat.attempt, deposit, whole)
+
+    def _event_once(self, kind: str, message: str, **fields: Any) -> None:
+        """For what every rank notices alike."""
+        if self.seat.rank == 0:
+            self._resident.hub.event(kind, message, **fields)

@@ -1,0 +1,121 @@
+"""What the cluster offers, and whether a node can take part in a run."""
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private.state import state as ray_state
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from forge_ray.cluster.connect import cluster_is_named
+from forge_ray.config import Job
+from forge_ray.engine.machine import Machine, fitted
+from forge_ray.errors import BadInput
+
+# Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
+GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+# Training runs in a thread, and only the main arena can keep large blocks for the next step.
+CPU_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
+
+
+@dataclass(frozen=True)
+class Need:
+    """One worker's resources."""
+
+    cpus: float
+    gpus: int
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return {"env_vars": GPU_ENVIRONMENT if self.gpus else CPU_ENVIRONMENT}
+
+    def slots(self, resources: dict[str, float]) -> int:
+        return int(min(resources.get(name, 0) / amount for name, amount in self.resources.items()) + 1e-6)
+
+    def __str__(self) -> str:
+        return " and ".join(f"{amount:g} {name}" for name, amount in self.resources.items())
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def draining() -> set[str]:
+    return set(ray_state.get_draining_nodes())
+
+
+def node_resources() -> dict[str, dict[str, float]]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def _worker_need(job: Job) -> Need:
+    """A GPU each where the cluster has or can scale to them. Refuses what no waiting could bring."""
+    ceiling = ray_state.get_max_resources_from_cluster_config() or {}
+    now = ray.cluster_resources()
+    need = Need(job.cluster.cpus_per_worker, int(bool(now.get("GPU") or ceiling.get("GPU"))))
+    most = max(need.slots(now), need.slots(ceiling))
+    if most < job.cluster.min_workers and (ceiling or not cluster_is_named()):
+        raise BadInput(
+            f"cluster.min_workers={job.cluster.min_workers} needs {need} each, but this cluster can never have "
+            f"room for more than {most}. Lower it, or cluster.cpus_per_worker."
+        )
+    return need
+
+
+def preflight(job: Job, shared_paths: list[str]) -> Need:
+    """Refuse a job that the nodes cannot see or hold. Nodes that come later are checked as they come."""
+    need = _worker_need(job)
+    for machine, resources in _survey(need, shared_paths):
+        if not machine.node_is_named_in(job.cluster.exclude):
+            fit_on_node(job, need, machine, resources)
+    return need
+
+
+def fit_on_node(job: Job, need: Need, machine: Machine, resources: dict[str, float]) -> Job:
+    neighbours = max(1, min(job.cluster.min_workers, need.slots(resources)))
+    return fitted(job, machine, resources.get("memory", 0), neighbours)
+
+
+def describe_shortage(need: Need) -> str:
+    nodes = node_resources().values()
+    return f"Each needs {need}; the cluster's {len(nodes)} node(s) have room for {sum(map(need.slots, nodes))}, busy or free."
+
+
+def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
+    """This node as a worker on it would find it."""
+    device: dict[str, Any] = {}
+    if gpu_index is not None:
+        import torch
+
+        gpu = torch.cuda.get_device_properties(gpu_index)
+        device = {"gpu_name": gpu.name, "gpu_uuid": f"GPU-{gpu.uuid}", "gpu_bytes": gpu.total_memory}
+    return Machine(
+        node_id=ray.get_runtime_context().get_node_id(),
+        host=socket.gethostname(),
+        address=ray.util.get_node_ip_address(),
+        pid=os.getpid(),
+        unseen_paths=[path for path in paths if not Path(path).exists()],
+        **device,
+    )
+
+
+def _survey(need: Need, paths: list[str], timeout: float = 20) -> list[tuple[Machine, dict[str, float]]]:
+    """The nodes that could host a worker now, and their resources."""
+    resources = {node: offer for node, offer in node_resources().items() if need.slots(offer)}
+    here, gpu_index = ray.get_runtime_context().get_node_id(), 0 if need.gpus else None
+    remote = ray.remote(num_cpus=0, runtime_env=need.runtime_env)(describe_machine)
+    calls = [remote.options(**on_node(node)).remote(paths, gpu_index) for node in resources if node != here]
+    machines = [describe_machine(paths, gpu_index)] if here in resources else []
+    for call in ray.wait(calls, num_returns=len(calls), timeout=timeout)[0] if calls else []:
+        try:
+            machines.append(ray.get(call))
+        except ray.exceptions.RayError:
+            continue  # it has just left
+    return [(machine, resources[machine.node_id]) for machine in machines]

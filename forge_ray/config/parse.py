@@ -1,0 +1,128 @@
+"""Jobs from TOML and key=value, with errors that name the field and the fix."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import tomli_w
+from pydantic import ValidationError
+
+from forge_ray.config.job import Job
+from forge_ray.errors import BadInput
+
+Settings = dict[str, Any]  # by dotted name
+
+FIELDS = {
+    f"{section}.{name}": field
+    for section, outer in Job.model_fields.items()
+    for name, field in outer.default.__class__.model_fields.items()
+}
+
+
+def flatten(job: Job) -> Settings:
+    sections = job.model_dump(mode="json")
+    return {
+        f"{section}.{name}": value for section, fields in sections.items() for name, value in fields.items()
+    }
+
+
+def updated(job: Job, settings: Settings) -> Job:
+    sections = job.model_dump()
+    for key, value in settings.items():
+        if key not in FIELDS:
+            raise BadInput(_unknown(key))
+        section, name = key.split(".")
+        sections[section][name] = value
+    try:
+        return Job.model_validate(sections)
+    except ValidationError as error:
+        raise explain(error) from None
+
+
+def parse_assignments(arguments: Iterable[str]) -> Settings:
+    settings = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise BadInput(
+                f"{argument!r} is not a setting. Write section.field=value, such as train.steps=50."
+            )
+        key = key.removeprefix("--")
+        if key not in FIELDS:
+            raise BadInput(_unknown(key))
+        settings[key] = _value(key, text)
+    return settings
+
+
+def parse_toml(data: bytes, origin: str) -> Settings:
+    try:
+        document = tomllib.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{origin} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{origin} is not valid TOML: {error}") from None
+    settings = {}
+    for section, fields in document.items():
+        if not isinstance(fields, dict):
+            raise BadInput(f"{origin}: {_unknown(section)}")
+        settings |= {f"{section}.{name}": value for name, value in fields.items()}
+    return settings
+
+
+def to_toml(job: Job) -> str:
+    return tomli_w.dumps(job.model_dump(mode="json", exclude_none=True), multiline_strings=True)
+
+
+def to_assignment(key: str, value: Any) -> str:
+    """The argument that `parse_assignments` reads back as `value`."""
+    return f"{key}={value if isinstance(value, str) else _inline(value)}"
+
+
+def explain(error: ValidationError) -> BadInput:
+    """The first problem. `error` may come from a section built alone in a job file."""
+    problem = error.errors()[0]
+    path = [*([] if error.title == "Job" else [error.title.lower()]), *map(str, problem["loc"])]
+    key = ".".join(path[:2])
+    if problem["type"] == "extra_forbidden":
+        return BadInput(_unknown(key))
+    if problem["type"] == "value_error":
+        return BadInput(f"{key}: {problem['msg'].removeprefix('Value error, ')}.")
+    same_field = [each for each in error.errors() if each["loc"][:2] == problem["loc"][:2]]
+    problem = max(same_field, key=lambda each: len(each["loc"]))  # of a union's complaints, the most specific
+    return BadInput(f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}.")
+
+
+def _inline(value: Any) -> str:
+    if value is None:
+        return "none"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_inline(key)}={_inline(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_inline, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
+
+
+def _value(key: str, text: str) -> Any:
+    """Pydantic reads numbers and booleans from text, so only lists, tables and none need parsing."""
+    annotation = FIELDS[key].annotation
+    if annotation is str:
+        return text
+    if text.lower() in ("none", "null") and type(None) in get_args(annotation):
+        return None
+    if text.startswith(("[", "{")) and annotation != str | None:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            raise BadInput(
+                f"{key}: {text!r} is not a TOML list or table. Put quotes around text in it."
+            ) from None
+    return text.split(",") if isinstance(FIELDS[key].default, list) else text
+
+
+def _unknown(key: str) -> str:
+    name = key.rpartition(".")[2].lower()
+    elsewhere = [known for known in FIELDS if known.endswith(f".{name}")]
+    near = difflib.get_close_matches(key.lower(), elsewhere or FIELDS, n=1, cutoff=0 if elsewhere else 0.6)
+    hint = f"Did you mean {near[0]}?" if near else "forge-ray train --dry-run lists the settings."
+    return f"There is no setting {key}. {hint}"

@@ -1,0 +1,104 @@
+"""How ranks agree to snapshot, to save and to yield, with no collective of their own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from forge_ray.checkpoint.durable import DurableSaver
+from forge_ray.checkpoint.snapshots import SnapshotSaver
+
+# A yield waits this long for a checkpoint in progress. The next group makes up for one that it drops.
+COURTESY_SECONDS = 1.0
+
+
+class Votes(NamedTuple):
+    """Each rank's 0 or 1, which the step's all-reduce sums."""
+
+    leave: float = 0
+    leave_durably: float = 0
+    save: float = 0
+    no_snapshot: float = 1
+    snapshot_failed: float = 0
+
+
+@dataclass
+class Wishes:
+    """Set from another thread, when a join, a drain or a stop is known ahead."""
+
+    leave: bool = False
+    leave_durably: bool = False
+
+
+class Saves:
+    def __init__(
+        self,
+        durable: DurableSaver,
+        snapshots: SnapshotSaver | None,
+        wishes: Wishes,
+        *,
+        patience: float,
+        check_not_aborted: Callable[[], None],
+    ) -> None:
+        self._durable, self._snapshots, self._wishes = durable, snapshots, wishes
+        self._patience, self._check_not_aborted = patience, check_not_aborted
+
+    def catch_up(self, restored_step: int) -> None:
+        """Save the restored state if the last group died while saving it."""
+        if self._durable.step_is_due(restored_step):
+            self._durable.begin(restored_step)
+
+    def vote(self) -> Votes:
+        self._durable.check()
+        # A snapshot past a milestone that is still being written would let a fault skip the milestone.
+        ready = self._snapshots and self._snapshots.is_due() and not self._durable.is_writing_milestone
+        return Votes(
+            leave=self._wishes.leave,
+            leave_durably=self._wishes.leave_durably,
+            save=self._durable.time_is_due(),
+            no_snapshot=not ready,
+            snapshot_failed=bool(self._snapshots and self._snapshots.failed),
+        )
+
+    def wants_boundary(self, step: int, votes: Votes) -> bool:
+        wishes = votes.leave or votes.leave_durably or votes.save or not votes.no_snapshot
+        return bool(wishes) or self._durable.step_is_due(step)
+
+    def at_boundary(self, step: int, votes: Votes) -> bool:
+        """`step` has finished here and none is in flight. True if the group yields."""
+        if votes.leave or votes.leave_durably:
+            if votes.leave_durably or not self._snapshot_and_wait(step):
+                self.save_and_wait(step)
+            elif self._durable.is_writing_milestone:
+                self._durable.finish(self._patience)
+            else:
+                self._durable.wait(COURTESY_SECONDS)
+            return True
+        if votes.save or self._durable.step_is_due(step):
+            self._durable.begin(step)
+        elif self._snapshots and not votes.no_snapshot:
+            self._snapshots.begin(step, previous_is_whole=not votes.snapshot_failed)
+        return False
+
+    def save_and_wait(self, step: int) -> None:
+        if self._durable.begun.step != step:
+            self._durable.begin(step)
+        self._durable.finish(self._patience)
+        self._check_not_aborted()
+
+    def _snapshot_and_wait(self, step: int) -> bool:
+        if not self._snapshots:
+            return False
+        self._snapshots.wait()
+        self._snapshots.begin(step, previous_is_whole=not _on_any_rank(self._snapshots.failed))
+        self._snapshots.wait()
+        failed = _on_any_rank(self._snapshots.failed)
+        self._check_not_aborted()
+        return not failed
+
+
+def _on_any_rank(flag: bool) -> bool:
+    flags = [False] * dist.get_world_size()
+    dist.all_gather_object(flags, flag)
+    return any(flags)
