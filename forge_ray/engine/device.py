@@ -38,6 +38,11 @@ def compute_dtype(job: Job, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_faster else torch.float32
 
 
+def weight_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
+    """A user's whole model gets what plain PyTorch code expects: float32 weights, under autocast."""
+    return torch.float32 if job.model.module else dtype
+
+
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Does not wait for the device."""
     tensor = torch.from_numpy(np.array(array, order="C"))

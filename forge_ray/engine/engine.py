@@ -14,7 +14,7 @@ from forge_ray.data.batch import Batch
 from forge_ray.data.stream import HeldOut
 from forge_ray.engine import evaluation, policy, sharding
 from forge_ray.engine.compiled import tune_block
-from forge_ray.engine.device import Clock, Stopwatch, compute_dtype, keep_freed_memory
+from forge_ray.engine.device import Clock, Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
 from forge_ray.engine.fp8 import use_fp8
 from forge_ray.engine.loss import Scorer
 from forge_ray.engine.micro_batches import count_rounds, micro_batches
@@ -55,7 +55,7 @@ class Engine:
                 block, self.stopwatch, compiles=compiles_blocks, recomputes=job.train.activation_checkpointing
             )
         self.scorer: Any = Scorer(network, job, self.dtype, self.stopwatch, compiles)
-        sharding.shard(self.scorer, blocks, mesh, self.dtype, self.reshards)
+        sharding.shard(self.scorer, blocks, mesh, weight_dtype(job, self.dtype), self.reshards)
         materialize(self.scorer, device)
         self.units: list[Any] = [self.scorer, *blocks]
 
@@ -69,7 +69,7 @@ class Engine:
         )
 
     def initialize(self) -> None:
-        """Seeded or Hugging Face weights. Those of one of our runs are loaded into `state()` by the caller."""
+        """Seeded or Hugging Face weights. The caller loads those of one of our runs into `state()`."""
         model = self.job.model
         targets = {
             name: (shard_rows(weight.shape[0], self.index, self.count), weight.local)

@@ -26,7 +26,7 @@ def device_bytes(
     moments = 8 * total if job.optimizer.name == "adamw" else 4 * (total + root)
     state = (4 * total + moments) // shards
     gradients = 4 * total // (shards if reshards or not accumulates else 1)
-    gathered = width * (root + (2 * block if reshards else total - root))
+    gathered = (4 if job.model.module else width) * (root + (2 * block if reshards else total - root))
 
     tokens = micro_batch * job.data.seq_len
     per_block = tokens * _block_bytes_per_token(job, width)
@@ -46,10 +46,12 @@ def device_bytes(
 
     before_backward = state + gathered + saved + head_gradient + (gradients if accumulates else 0)
     in_loss = before_backward + logits + tokens * sizes.dim * (8 + 2 * width)
-    in_last_block = before_backward + recomputed + per_block // 2 + block * (width + 4)
-    # The embeddings' gradient is reduced last, in float32, when all other gradients exist.
-    in_reduction = state + gradients + 4 * root + max(width * root, 4 * root // shards * accumulates)
-    return max(in_loss, in_last_block, in_reduction)
+    in_last_block = before_backward + recomputed + max(per_block // 2, block * (width + 4) - per_block)
+    # The embeddings' gradient comes last, when all others exist. Tied halves are summed, then it is reduced.
+    finished = state + gradients - (0 if accumulates else 4 * root // shards)
+    in_embedding = finished + width * root * (4 if sizes.tie_embeddings else 2)
+    in_reduction = finished + 4 * root + max(width * root, 4 * root // shards)
+    return max(in_loss, in_last_block, in_embedding, in_reduction)
 
 
 def choose_micro_batch(

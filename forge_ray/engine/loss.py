@@ -80,7 +80,7 @@ class Scorer(nn.Module):
 
     def forward(self, inputs: Tensor, targets: Tensor, documents: Tensor | None) -> Scores:
         model, train, routing = self.job.model, self.job.train, None
-        # A user's code may mix float32 buffers with the bf16 weights.
+        # A user's code may mix float32 tensors with bf16 ones.
         mixes = bool(model.block or model.module) and self.dtype != torch.float32
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=mixes):
             if model.module:

@@ -13,6 +13,8 @@ from forge_ray.model.sizes import (
     Sizes,
 )
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 # By (QK-norm, experts): the model type and the class of the architecture that computes what ours does.
 ARCHITECTURES = {
     (False, False): ("llama", "LlamaForCausalLM"),
@@ -71,9 +73,25 @@ def read_sizes(origin: str) -> Sizes:
     if not (path := find_file(origin, "config.json")):
         raise BadInput(f"model.init_from: {origin} has no config.json. Give a Hugging Face model or a run.")
     try:
-        return _sizes(orjson.loads(path.read_bytes()), origin)
+        sizes = _sizes(orjson.loads(path.read_bytes()), origin)
     except (KeyError, TypeError, AttributeError, orjson.JSONDecodeError) as error:
         raise BadInput(f"model.init_from: {path} is damaged or lacks a setting: {error}") from None
+    if is_folder(origin):  # those of a Hub model are fetched where they are needed
+        weight_files(origin)
+    return sizes
+
+
+def weight_files(origin: str) -> list[Path]:
+    if single := find_file(origin, SINGLE_FILE):
+        return [single]
+    if not (index := find_file(origin, INDEX_FILE)):
+        raise BadInput(f"model.init_from: {origin} has no {SINGLE_FILE}. Only safetensors weights are read.")
+    paths = []
+    for name in sorted(set(orjson.loads(index.read_bytes())["weight_map"].values())):
+        if not (path := find_file(origin, name)):
+            raise BadInput(f"model.init_from: {origin} lacks {name}, which its index lists.")
+        paths.append(path)
+    return paths
 
 
 def _sizes(config: dict[str, Any], origin: str) -> Sizes:

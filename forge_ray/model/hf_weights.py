@@ -10,12 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from forge_ray.errors import BadInput
-from forge_ray.model.hf_config import find_file
+from forge_ray.model.hf_config import INDEX_FILE, SINGLE_FILE, weight_files
 from forge_ray.model.layout import Part, layout
 from forge_ray.model.sizes import Sizes
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 FILE_BYTES = 2 * 2**30
 
 
@@ -36,18 +34,8 @@ def load_rows(origin: str, sizes: Sizes, targets: Mapping[str, tuple[range, torc
 
 
 def _files_by_tensor(origin: str) -> dict[str, Path]:
-    if single := find_file(origin, SINGLE_FILE):
-        paths = [single]
-    elif index := find_file(origin, INDEX_FILE):
-        paths = []
-        for name in sorted(set(orjson.loads(index.read_bytes())["weight_map"].values())):
-            if not (path := find_file(origin, name)):
-                raise BadInput(f"model.init_from: {origin} lacks {name}, which its index lists.")
-            paths.append(path)
-    else:
-        raise BadInput(f"model.init_from: {origin} has no {SINGLE_FILE}. Only safetensors weights are read.")
     files = {}
-    for path in paths:
+    for path in weight_files(origin):
         try:
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)
@@ -67,11 +55,13 @@ def _read(path: Path, part: Part, rows: slice) -> torch.Tensor:
         return stored[rows]
 
 
-def save(folder: Path, sizes: Sizes, read: Callable[[str], torch.Tensor], dtype: torch.dtype) -> None:
+def save(
+    folder: Path, table: dict[str, list[Part]], read: Callable[[str], torch.Tensor], dtype: torch.dtype
+) -> None:
     """Write the parameters that `read` gives by name, one file's worth in memory at a time."""
     groups: list[dict[str, list[Part]]] = [{}]
     total = in_group = 0
-    for name, parts in layout(sizes).items():
+    for name, parts in table.items():
         size = sum(math.prod(part.shape) for part in parts) * dtype.itemsize
         if in_group and in_group + size > FILE_BYTES:
             groups.append({})

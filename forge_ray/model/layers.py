@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from forge_ray.model.cpu_attention import causal_attention
 from forge_ray.model.sizes import (
     ROPE_HIGH_FREQUENCY_FACTOR,
     ROPE_LOW_FREQUENCY_FACTOR,
@@ -16,6 +17,7 @@ from forge_ray.model.sizes import (
 )
 
 INIT_STD = 0.02
+CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()  # which torch's own attention kernel is tuned for
 
 
 class Positions(NamedTuple):
@@ -80,18 +82,24 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
         q, k = rotate(self.q_norm(q), positions), rotate(self.k_norm(k), positions)
         v = v.contiguous()  # a view would keep the unrotated q and k alive until backward
-        if positions.mask is not None:
-            # The GPU kernel that takes a mask does not take grouped heads.
-            k, v = (each.repeat_interleave(self.heads[0] // self.heads[1], dim=2) for each in (k, v))
-        mixed = F.scaled_dot_product_attention(
-            q.transpose(1, 2),
-            k.transpose(1, 2),
-            v.transpose(1, 2),
-            attn_mask=positions.mask,
-            is_causal=positions.mask is None,
-            enable_gqa=k.shape[2] != q.shape[2],
-        )
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(attend(q, k, v, positions.mask).flatten(2))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """All are [rows, seq_len, heads, head_dim]; k and v may have fewer heads."""
+    if mask is not None:
+        # The GPU kernel that takes a mask does not take grouped heads.
+        k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for each in (k, v))
+    elif q.device.type == "cpu" and q.dtype == torch.bfloat16 and not CPU_HAS_AMX:
+        return causal_attention(q, k, v)
+    return F.scaled_dot_product_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_mask=mask,
+        is_causal=mask is None,
+        enable_gqa=k.shape[2] != q.shape[2],
+    ).transpose(1, 2)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def counted_flops(model: Model, seq_len: int) -> int:
 
     # bf16 is the one type in which grouped matmuls have a meta kernel.
     network.to("meta", torch.bfloat16)
-    versions = {name: buffer._version for name, buffer in network.named_buffers()}
+    before = {name: (buffer, buffer._version) for name, buffer in network.named_buffers()}
     counter = FlopCounterMode(
         display=False,
         custom_mapping={torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a.numel() * b[-1]},
@@ -46,7 +46,8 @@ def counted_flops(model: Model, seq_len: int) -> int:
     if getattr(logits, "shape", None) != (1, seq_len, model.vocab_size):
         raise BadInput(f"{_field(model)}: forward(tokens) must return logits as [rows, seq_len, vocab_size].")
     for name, buffer in network.named_buffers():
-        if buffer._version != versions.get(name):
+        old, version = before.get(name, (None, None))
+        if buffer is not old or buffer._version != version:
             raise BadInput(
                 f"{_field(model)}: forward changes the buffer {name}, which no checkpoint would keep."
             )

@@ -1,0 +1,26 @@
+import pytest
+from torch._dynamo.utils import counters
+
+from forge_ray.engine.engine import warm_up
+from tests.support.ranks import CPU, on_ranks, small_job, train
+
+
+def graphs_so_far():
+    return counters["stats"]["unique_graphs"]
+
+
+def test_after_the_warm_up_no_regroup_or_ragged_batch_compiles_again():
+    def job(compile, global_batch=5):
+        train = {"compile": compile, "dtype": "bfloat16", "micro_batch": 3, "global_batch": global_batch}
+        return small_job(train=train, eval={"every_steps": 2, "sequences": 2})
+
+    for process in (0, 1):  # the second finds the kernels on disk
+        on_ranks([process], warm_up, job(True), CPU, backend=None)
+    warm = on_ranks(2, graphs_so_far)
+    assert min(warm) > 0
+    # Micro-batches of 3 and 2 rows; then of 1 row and of none.
+    for processes, rows in (([0], 5), ([1, 0], 5), ([0, 1], 1)):
+        compiled, eager = (on_ranks(processes, train, job(on, rows), range(1, 5))[0] for on in (True, False))
+        assert compiled.losses == pytest.approx(eager.losses, abs=0.005)
+        assert compiled.results[0].grad_norm == pytest.approx(eager.results[0].grad_norm, rel=0.01)
+    assert on_ranks(2, graphs_so_far) == warm

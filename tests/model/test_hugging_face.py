@@ -1,0 +1,116 @@
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from forge_ray.config import Model
+from forge_ray.data.vocabulary import bytes_tokenizer
+from forge_ray.engine.origin import check_tokenizer
+from forge_ray.errors import BadInput
+from forge_ray.model import hf_weights
+from forge_ray.model.hf_config import config_json
+from forge_ray.model.shape import resolve_model
+from forge_ray.model.sizes import PRESETS, sizes_of
+from tests.support.networks import from_hugging_face, to_transformers, whole
+from tests.support.servers import missing
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+SCALED_DOWN = {"dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 48}
+VARIANTS = [{"preset": name} for name in PRESETS] + [{"n_experts": 4, "top_k": 3}, {"head_dim": 32}]
+
+
+def scrambled(model):
+    """Large weights, and norms that differ, so that a swapped or permuted tensor changes the logits."""
+    torch.manual_seed(0)
+    return whole(model, lambda targets: [each.normal_(each.ndim == 1, 0.15) for _, each in targets.values()])
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = resolve_model(Model(), 257)
+    to_transformers(model, dict(scrambled(model).named_parameters()), tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@torch.no_grad()
+def test_every_architecture_round_trips_through_transformers(variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_weights, "FILE_BYTES", 150_000)
+    model = resolve_model(Model(**SCALED_DOWN, **variant), 257)
+    ours, tokens = scrambled(model), torch.randint(257, (1, 600))
+    theirs = to_transformers(model, dict(ours.named_parameters()), tmp_path / "out")
+    assert (tmp_path / "out" / hf_weights.INDEX_FILE).exists()
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=2e-4, rtol=0)
+
+    theirs.save_pretrained(tmp_path / "back", max_shard_size="100KB")
+    back = resolve_model(Model(init_from=str(tmp_path / "back")), 257)
+    assert sizes_of(back) == sizes_of(model)
+    torch.testing.assert_close(from_hugging_face(back).state_dict(), ours.state_dict(), atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_smollm2_gives_transformers_logits_and_loss():
+    if not try_to_load_from_cache(SMOL, "model.safetensors"):
+        missing(f"{SMOL} is not in the Hugging Face cache")
+    theirs = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32, local_files_only=True)
+    with open(json.decoder.__file__) as file:  # noqa: PTH123
+        tokens = AutoTokenizer.from_pretrained(SMOL, local_files_only=True)(file.read(), return_tensors="pt")
+    tokens = tokens.input_ids[:, :2048]
+    assert tokens.shape == (1, 2048)
+    expected = theirs(tokens, labels=tokens)
+    logits = from_hugging_face(resolve_model(Model(init_from=SMOL), 49_152))(tokens)
+    gap = float((logits - expected.logits).abs().max())
+    loss_gap = abs(float(F.cross_entropy(logits[0, :-1], tokens[0, 1:]) - expected.loss))
+    print(f"logits differ by {gap:.1e}, the loss by {loss_gap:.1e}")
+    assert gap < 1e-3
+    assert loss_gap < 1e-4
+    with pytest.raises(BadInput, match=f"--tokenizer {SMOL}"):
+        check_tokenizer(Model(init_from=SMOL), bytes_tokenizer())
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "model_type='gpt2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"sliding_window": 128}, "sliding_window=128"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_type='yarn'"),
+        (
+            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, named, tmp_path):
+    config = config_json(sizes_of(resolve_model(Model(), 257)), 128)
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(BadInput, match=named):
+        resolve_model(Model(init_from=str(tmp_path)), 257)
+
+
+def test_a_size_that_contradicts_the_weights_is_refused_but_rope_may_change(saved):
+    with pytest.raises(BadInput, match=r"model\.dim is 128"):
+        resolve_model(Model(init_from=str(saved), dim=128), 257)
+    assert resolve_model(Model(init_from=str(saved), rope_theta=1e6), 257).rope_theta == 1e6
+
+
+def test_missing_and_damaged_weights_are_refused(saved):
+    model, file = resolve_model(Model(init_from=str(saved)), 257), saved / hf_weights.SINGLE_FILE
+    with pytest.raises(BadInput, match=r"no tensor model\.layers\.2"):
+        from_hugging_face(model.model_copy(update={"n_layers": 3}))
+    with pytest.raises(BadInput, match="has shape"):
+        from_hugging_face(model.model_copy(update={"ffn_dim": 64}))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(BadInput, match="damaged"):
+        from_hugging_face(model)
+    file.unlink()
+    with pytest.raises(BadInput, match=r"has no model\.safetensors"):
+        resolve_model(Model(init_from=str(saved)), 257)
+    with pytest.raises(BadInput, match="not a folder or a run"):
+        resolve_model(Model(init_from=str(saved / "absent")), 257)

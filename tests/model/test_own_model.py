@@ -1,0 +1,165 @@
+import textwrap
+
+import numpy as np
+import pytest
+
+from forge_ray.config import Model
+from forge_ray.errors import BadInput
+from forge_ray.model.llama import Block
+from forge_ray.model.own_source import own_class
+from forge_ray.model.shape import flops_per_token, parameter_count, resolve_model
+from tests.support.ranks import on_ranks, small_job, train
+from tests.support.servers import CHECKOUT
+
+EXAMPLE = f"{CHECKOUT}/jobs/own_model.py:ParallelBlock"
+WHOLE_MODEL = """
+import torch
+from torch import nn
+
+OPTIONS = {}
+OPTIONS["heads"] = 2
+OPTIONS.update(dropout=0.0)
+
+class Net(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.embed = nn.Embedding(sizes.vocab_size, sizes.dim)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(sizes.dim, OPTIONS["heads"], 40, OPTIONS["dropout"], batch_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Linear(sizes.dim, sizes.vocab_size, bias=False)
+        self.head.weight = self.embed.weight
+        self.gain = nn.Parameter(torch.tensor([0.125]))
+        self.frozen = nn.Parameter(torch.ones(sizes.dim), requires_grad=False)
+        self.unused = nn.Parameter(torch.ones(3))
+        self.register_buffer("places", torch.randn(24, sizes.dim))
+        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(24))
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.places
+        for layer in self.layers:
+            x = layer(x, self.future)
+        return self.head(x * self.frozen) * self.gain
+
+raise SystemExit("the job would start here")
+"""
+
+
+def written(tmp_path, text, name="Net"):
+    (tmp_path / "mine.py").write_text(textwrap.dedent(text))
+    return f"{tmp_path}/mine.py:{name}"
+
+
+def test_the_example_block_keeps_its_losses_through_a_resize():
+    job = small_job(model={"block": EXAMPLE}, optimizer={"name": "muon"})
+    start = on_ranks(3, train, job, [])[0].state
+    assert set(start["model/blocks.1.scale"]) == {0.25}
+    assert not np.array_equal(start["model/blocks.0.mlp.0.weight"], start["model/blocks.1.mlp.0.weight"])
+    alone = on_ranks(1, train, job, range(1, 11))[0]
+    first = on_ranks(3, train, job, range(1, 6))[0]
+    second = on_ranks(2, train, job, range(6, 11), first.state)[0]
+    assert first.losses + second.losses == pytest.approx(alone.losses, abs=1e-5)
+    assert alone.losses[-1] < alone.losses[0]
+
+
+def test_a_whole_model_keeps_its_buffers_ties_and_initial_values(tmp_path):
+    model = {"module": written(tmp_path, WHOLE_MODEL)}
+    job, rounded = small_job(model=model), small_job(model=model, train={"dtype": "bfloat16"})
+    (tmp_path / "mine.py").unlink()  # the config alone must do
+    assert on_ranks(2, train, job, [])[0].state["model/gain"] == [0.125]
+    one, three = (on_ranks(workers, train, job, range(1, 6))[0] for workers in (1, 3))
+    assert three.losses == pytest.approx(one.losses, abs=1e-5)
+    assert on_ranks(2, train, rounded, range(1, 6))[0].losses == pytest.approx(one.losses, abs=0.05)
+    assert "model/head.weight" not in three.state
+    assert set(three.state["model/frozen"]) == {1}
+    assert flops_per_token(job.model, 24) == 6 * 32 * (2 * (4 * 32 + 2 * 40) + 320) + 12 * 2 * 32 * 24
+
+
+def test_the_source_holds_what_the_class_needs_and_nothing_else(tmp_path):
+    text = (CHECKOUT / "jobs/own_model.py").read_text()
+
+    def resolved(text):
+        return resolve_model(Model(block=written(tmp_path, text, "ParallelBlock")), 257)
+
+    model = resolved(text)
+    assert model.block == "ParallelBlock"
+    assert "recipe" not in model.source
+    assert (
+        resolved(text.replace("steps=200", "steps=400") + "# a remark\n")
+        == model
+        == resolve_model(model, 257)
+    )
+    assert resolved(text.replace("INITIAL_SCALE = 0.5", "INITIAL_SCALE = 0.6")) != model
+
+
+@pytest.mark.parametrize("n_experts", [0, 4])
+def test_counting_a_class_agrees_with_the_formulas(n_experts):
+    built_in, counted = (
+        resolve_model(Model(n_experts=n_experts, block=block), 257) for block in (None, Block)
+    )
+    assert counted.block == "forge_ray.model.llama:Block"
+    assert own_class(counted) is Block
+    assert parameter_count(counted) == parameter_count(built_in)
+    assert flops_per_token(counted, 128) == flops_per_token(built_in, 128)
+
+
+def one_line_model(tmp_path, construct="pass", forward="pass", more=""):
+    text = f"""
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self, sizes):
+                super().__init__()
+                self.table = torch.nn.Embedding(sizes.vocab_size, sizes.vocab_size)
+                {construct}
+            def forward(self, tokens):
+                {forward}
+                return self.table(tokens)
+            {more}
+        """
+    return resolve_model(Model(module=written(tmp_path, text)), 257)
+
+
+def test_a_formula_is_used_where_the_class_gives_one(tmp_path):
+    model = one_line_model(
+        tmp_path, forward="tokens.max().item()", more="flops_per_token = lambda _, n: 7 * n"
+    )
+    assert flops_per_token(model, 10) == 70
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ({"construct": "1 / 0"}, r"Net\(sizes\).*ZeroDivisionError"),
+        ({"construct": "self.gain = torch.nn.Parameter(torch.tensor(1.0))"}, "scalar gain"),
+        (
+            {"construct": "self.register_buffer('seen', torch.zeros(1))", "forward": "self.seen += 1"},
+            "buffer seen",
+        ),
+        (
+            {
+                "construct": "self.register_buffer('seen', torch.zeros(1))",
+                "forward": "self.seen = self.seen + 1",
+            },
+            "buffer seen",
+        ),
+        ({"forward": "tokens.max().item()"}, "flops_per_token"),
+        ({"forward": "return tokens"}, "must return logits"),
+    ],
+)
+def test_a_class_that_cannot_train_is_refused_while_planning(code, message, tmp_path):
+    with pytest.raises(BadInput, match=message):
+        flops_per_token(one_line_model(tmp_path, **code), 8)
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("/absent.py:Net", "cannot read"),
+        (EXAMPLE + "s", "no class ParallelBlocks"),
+        ("absent:Net", "cannot load"),
+    ],
+)
+def test_a_class_that_cannot_be_found_is_refused(reference, message):
+    with pytest.raises(BadInput, match=message):
+        parameter_count(resolve_model(Model(block=reference), 257))

@@ -1,0 +1,39 @@
+"""Whole models in one process: ours, and transformers' from the same weights."""
+
+import json
+
+import torch
+
+from forge_ray.model import hf_weights
+from forge_ray.model.build import build, materialize
+from forge_ray.model.hf_config import config_json
+from forge_ray.model.layout import layout
+from forge_ray.model.sizes import sizes_of
+
+
+def whole(model, fill):
+    """`fill` takes the targets, as `fill_initial` and `load_rows` do."""
+    network = build(model)
+    materialize(network, torch.device("cpu"))
+    fill({name: (range(len(each)), each.detach()) for name, each in network.named_parameters()})
+    return network
+
+
+def from_hugging_face(model):
+    return whole(model, lambda targets: hf_weights.load_rows(model.init_from, sizes_of(model), targets))
+
+
+def to_transformers(model, weights, folder):
+    from transformers import AutoModelForCausalLM
+
+    sizes = sizes_of(model)
+    folder.mkdir(exist_ok=True)
+    hf_weights.save(
+        folder, layout(sizes), lambda name: torch.as_tensor(weights[name]).detach(), torch.float32
+    )
+    (folder / "config.json").write_text(json.dumps(config_json(sizes, 2048)))
+    theirs, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return theirs
