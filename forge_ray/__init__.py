@@ -8,6 +8,10 @@ __version__ = "0.1.0"
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _HOMES = {
     "main": "forge_ray.cli.job_file",
+    "watch": "forge_ray.cluster.own_loop",
+    "Tracker": "forge_ray.metrics.trackers.base",
+    "Opened": "forge_ray.metrics.trackers.base",
+    "save_allocator_snapshot": "forge_ray.profiling.memory",
     "MetricsTracker": "forge_ray.cluster.tracker",
     "compute_mfu": "forge_ray.metrics.mfu",
     "get_memory_stats": "forge_ray.profiling.memory",
