@@ -1,12 +1,9 @@
 #!/usr/bin/env python
 """Your own model in your own TorchTrainer, watched by forge-ray. The marked lines are all it takes."""
 
-import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # runs from a checkout that is not installed
-
-from forge_ray import monitor  # forge-ray
+import forge_ray  # watching
 
 STEPS, BATCH, LENGTH, WIDTH = 100, 16, 64, 128
 
@@ -23,18 +20,18 @@ def train(hub) -> None:
     windows = text.unfold(0, LENGTH + 1, 1)
     flops = 6 * (WIDTH * WIDTH + WIDTH * 256)
 
-    with monitor.MetricsTracker(hub, flops_per_token=flops, dtype=torch.float32) as tracker:  # forge-ray
+    with forge_ray.MetricsTracker(hub, flops_per_token=flops, dtype=torch.float32) as tracker:  # watching
         for step in range(1, STEPS + 1):
             rows = windows[torch.randint(len(windows), (BATCH,))]
             loss = nn.functional.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            tracker.step(step, tokens=BATCH * LENGTH, loss=loss)  # forge-ray
+            tracker.step(step, tokens=BATCH * LENGTH, loss=loss)  # watching
 
 
 if __name__ == "__main__":
-    with monitor.watch("own-loop", steps=STEPS) as hub:  # forge-ray
+    with forge_ray.watch("own-loop", steps=STEPS) as hub:  # watching
         import ray.train.torch
 
         scaling = ray.train.ScalingConfig(num_workers=2, use_gpu="GPU" in ray.cluster_resources())

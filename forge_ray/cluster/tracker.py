@@ -6,9 +6,6 @@ import time
 from typing import Any
 
 import ray
-import ray.train
-import ray.train.collective
-import ray.train.torch
 import torch
 
 from forge_ray.cluster.hub import Hub
@@ -32,15 +29,14 @@ class MetricsTracker(Reporter):
         world_size: int | None = None,
         attempt: int | None = None,
     ) -> None:
-        device = ray.train.torch.get_device() if device is None else device
+        if device is None or rank is None or world_size is None or attempt is None:
+            device, rank, world_size, attempt = _from_ray_train(device, rank, world_size, attempt)
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
         peak = Peak(hub.peak_tflops, "metrics.peak_tflops") if hub.peak_tflops else device_peak(device, dtype)
-        if attempt is None:  # Ray Train does not number its worker groups
-            attempt = ray.train.collective.broadcast_from_rank_zero(time.time_ns() // 1_000_000)
         worker = Worker(
             attempt=attempt,
-            rank=ray.train.get_context().get_world_rank() if rank is None else rank,
-            world_size=world_size or ray.train.get_context().get_world_size(),
+            rank=rank,
+            world_size=world_size,
             pid=os.getpid(),
             node_id=ray.get_runtime_context().get_node_id(),
             host=socket.gethostname(),
@@ -61,3 +57,17 @@ class MetricsTracker(Reporter):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _from_ray_train(
+    device: torch.device | None, rank: int | None, world_size: int | None, attempt: int | None
+) -> tuple[torch.device, int, int, int]:
+    # Our own workers never come here, and are spared these imports.
+    from ray.train import get_context
+    from ray.train.collective import broadcast_from_rank_zero
+    from ray.train.torch import get_device
+
+    if attempt is None:  # Ray Train does not number its worker groups, but the clock rises too
+        attempt = broadcast_from_rank_zero(time.time_ns() // 1_000_000)
+    rank = get_context().get_world_rank() if rank is None else rank
+    return device or get_device(), rank, world_size or get_context().get_world_size(), attempt

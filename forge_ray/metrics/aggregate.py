@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from forge_ray.config import Metrics
 from forge_ray.metrics.group import Group
 from forge_ray.metrics.join import Joined
-from forge_ray.metrics.journal import BOOKKEEPING, Record
+from forge_ray.metrics.journal import TYPES, Record
 from forge_ray.metrics.mfu import compute_mfu
 from forge_ray.metrics.stragglers import Stragglers
 from forge_ray.metrics.totals import Totals
+
+LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
 
 
 @dataclass
@@ -39,19 +41,23 @@ class Aggregator:
     def __init__(self, settings: Metrics, last_step: int | None, past: Past) -> None:
         self._settings, self._last_step, self._past = settings, last_step, past
         self._unlogged: tuple[Joined, Record, Group] | None = None
+        self._first_step: int | None = None  # of the group
         self._start_window()
 
     def add(self, joined: Joined, group: Group, restored_step: int | None = None) -> Record:
-        """`restored_step` is the step whose state this step's group started from, if known."""
+        """`restored_step` is the step that the group started from. It comes once, maybe some steps late."""
         past, (attempt, number) = self._past, joined.place
+        first = joined.reports[min(joined.reports)]
         if attempt != past.attempt:
             past.regroups += past.attempt is not None
             past.attempt = attempt
             self._start_window()
-            if restored_step is not None:
-                past.totals.go_back_to(restored_step)
-        first = joined.reports[min(joined.reports)]
+            self._first_step = first.step
+        if restored_step is not None and self._first_step is not None:
+            past.totals.drop_between(restored_step, self._first_step)
         step = _combine(joined)
+        if max(abs(first.step), abs(step.tokens or 0)) > LARGEST_COUNT:
+            raise ValueError(f"step {first.step} with {step.tokens} tokens is out of range")
         self._window.append(step)
         self._interval.append(step)
         self._stragglers.add(joined)
@@ -148,7 +154,7 @@ def _extra(joined: Joined) -> dict[str, float]:
     extra: dict[str, float] = {}
     for rank in sorted(joined.reports, reverse=True):
         extra.update(joined.reports[rank].extra or ())
-    return {f"extra/{name}" if name in BOOKKEEPING else name: value for name, value in extra.items()}
+    return {f"extra/{name}" if name in TYPES else name: value for name, value in extra.items()}
 
 
 def _tokens_per_sec(steps: Collection[Step]) -> float | None:

@@ -153,8 +153,8 @@ class Collector:
 
     def _aggregate(self, joined: Joined) -> None:
         attempt, group = joined.place[0], self._groups[joined.place[0]]
-        restores = [self._restored.pop(each) for each in list(self._restored) if each <= attempt]
-        record = self._aggregator.add(joined, group, min(restores, default=None))
+        restores = [self._restored.pop(each) for each in sorted(self._restored) if each <= attempt]
+        record = self._aggregator.add(joined, group, restores[-1] if restores else None)
         self._add(record)
         step, loss = record["step"], record.get("train/loss")
         if self._spikes and loss is not None and (level := self._spikes.see(step, loss)) is not None:

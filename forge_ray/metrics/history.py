@@ -66,7 +66,9 @@ def _is_kept(columns: dict[str, np.ndarray], is_step: np.ndarray, found: list[Ev
 
 
 def restored_step(event: Event) -> int | None:
-    return event["step"] if event["kind"] == "restore" and isinstance(event.get("step"), int) else None
+    """The last step in the state that a worker group started from."""
+    is_start = event["kind"] in ("restore", "regroup") and isinstance(event.get("attempt", -1), int)
+    return event["step"] if is_start and isinstance(event.get("step"), int) else None
 
 
 def history(run: Folder, *, every_step: bool = False) -> Iterator[dict[str, Any]]:

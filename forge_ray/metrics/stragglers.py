@@ -26,12 +26,12 @@ class Stragglers:
         seconds = np.array([report.compute_sec or 0.0 for report in reports])
         tokens = np.array([report.tokens for report in reports])
         working = tokens > 0
-        if working.sum() < 2 or not (seconds > 0).all():
+        if working.sum() < 2 or not (seconds[working] > 0).all():
             return
         per_token = seconds / np.maximum(tokens, 1)
         # A larger share of the batch takes longer, and a smaller one costs more per token: slow is both.
         ratio = np.minimum(seconds / _typical(seconds[working]), per_token / _typical(per_token[working]))
-        self._ratios.append(ratio.astype(np.float32))
+        self._ratios.append(np.where(working, ratio, 1).astype(np.float32))
 
     def metrics(self) -> dict[str, float]:
         if len(self._ratios) < FEWEST_STEPS:

@@ -17,13 +17,22 @@ class Totals:
         self._thin_out()
 
     def add(self, step: int, seconds: float, tokens: int) -> tuple[float, int]:
-        self.go_back_to(step - 1)
+        self._go_back_to(step - 1)
         _, kept_seconds, kept_tokens = self._marks[-1]
         self._marks.append((step, kept_seconds + seconds, kept_tokens + tokens))
         self._thin_out()
         return kept_seconds + seconds, kept_tokens + tokens
 
-    def go_back_to(self, step: int) -> None:
+    def drop_between(self, after: int, before: int) -> None:
+        """Steps that were undone and then passed over, which no later step gives away."""
+        later = [mark for mark in self._marks if mark[0] >= before]
+        self._go_back_to(before - 1)
+        _, seconds, tokens = self._marks[-1]
+        self._go_back_to(after)
+        _, kept_seconds, kept_tokens = self._marks[-1]
+        self._marks += [(step, s - seconds + kept_seconds, t - tokens + kept_tokens) for step, s, t in later]
+
+    def _go_back_to(self, step: int) -> None:
         if step >= self._marks[-1][0]:
             return
         cut = max(1, bisect.bisect_right(self._marks, step, key=lambda mark: mark[0]))

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from forge_ray import runs
 from forge_ray.metrics import wall_time
 from forge_ray.metrics.history import Timeline, timeline
 from forge_ray.metrics.lines import duration, short_count
@@ -31,6 +32,7 @@ TONES = {
     "fault": "bad",
     "checkpoint_failed": "bad",
     "excluded": "bad",
+    "damaged": "bad",
     "spike": "warn",
     "skipped_step": "warn",
     "straggler": "warn",
@@ -45,9 +47,10 @@ WIDE, NARROW = (1100, 250), (532, 160)
 
 
 def render(run: Folder, status: dict[str, Any]) -> str:
+    info = run_info(runs.latest_submission(run))
     line = timeline(run, (*CURVES, *wall_time.COLUMNS))
     steps = np.flatnonzero(line.is_step)
-    began = float(line["time"][steps[0]] - line["seconds"][steps[0]]) if len(steps) else run_info(run).began
+    began = float(line["time"][steps[0]] - line["seconds"][steps[0]]) if len(steps) else info.began
     span = max(float(line["time"][steps].max()) - began, 1e-3) if len(steps) else 1
     events = [event | {"at": event["time"] - began} for event in sorted(line.events, key=lambda e: e["time"])]
     spent = wall_time.wall_time(line)
@@ -72,7 +75,7 @@ def render(run: Folder, status: dict[str, Any]) -> str:
         events=events[-MOST_EVENTS:],
         event_count=len(line.events),
         tones=TONES,
-        config=run_info(run).config,
+        config=info.config,
         layout=charts,
     )
 

@@ -15,6 +15,7 @@ from forge_ray.storage import Folder
 @dataclass(frozen=True)
 class RunInfo:
     folder: Folder
+    submission: runs.Submission
     name: str
     id: str  # the same in every submission, and new when the folder is deleted and the name used again
     began: float
@@ -30,9 +31,9 @@ class RunInfo:
         )
 
 
-def run_info(run: Folder, settings: Metrics | None = None) -> RunInfo:
-    latest, first = runs.latest_submission(run), runs.submissions(run)[0]
-    record, began = latest.record(), first.record()["time"]
+def run_info(submission: runs.Submission, settings: Metrics | None = None) -> RunInfo:
+    first = runs.submissions(submission.run)[0]
+    record, began = submission.record(), first.record()["time"]
     sections = record["config"]
     if "own_loop" in record:  # the other sections describe a model that this run does not train
         sections = {"run": sections["run"], "metrics": sections["metrics"]}
@@ -40,7 +41,8 @@ def run_info(run: Folder, settings: Metrics | None = None) -> RunInfo:
     config |= record.get("own_loop", {}).get("config", {})
     config |= {name: record[name] for name in ("parameters", "flops_per_token") if record.get(name)}
     return RunInfo(
-        folder=run,
+        folder=submission.run,
+        submission=submission,
         name=sections["run"]["name"],
         id=hashlib.sha256(f"{first.id} {began}".encode()).hexdigest()[:16],
         began=began,

@@ -31,8 +31,10 @@ class Follower:
         self._announced = ""
 
     def catch_up(self, ending: runs.State | None = None) -> bool:
-        """Send what the tracker lacks, and close it if `ending` is given. False if it has to be tried again."""
+        """Send what the tracker lacks, and close it if `ending` is given. False if that failed."""
         try:
+            if self._run.submission.is_superseded():  # the tracker's run is now another job's to write
+                return True
             if not self._is_open:
                 self._open()
             self._send_news()
@@ -42,9 +44,7 @@ class Follower:
             if ending and self._tracker:
                 self._is_open = False
                 self._tracker.close(ending)
-                self._save(
-                    closed={"state": ending, "submission": runs.latest_submission(self._run.folder).id}
-                )
+                self._save(closed={"state": ending, "submission": self._run.submission.id})
         except Exception as error:
             self._is_open = False
             self._note_failure(error)
@@ -115,7 +115,7 @@ def _tracker_class(name: str) -> type[Tracker]:
     module, _, attribute = BUILT_IN.get(name, name).partition(":")
     found = getattr(importlib.import_module(module), attribute, None)
     if not (isinstance(found, type) and issubclass(found, Tracker)):
-        raise BadInput(f"metrics.trackers: {name} is not a subclass of forge_ray.monitor.Tracker.")
+        raise BadInput(f"metrics.trackers: {name} is not a subclass of forge_ray.Tracker.")
     return found
 
 

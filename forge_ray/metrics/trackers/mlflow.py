@@ -67,7 +67,7 @@ class MLflow(Tracker):
     def close(self, state: runs.State) -> None:
         self._client.set_tag(self._id, "forge.state", state, synchronous=True)
         if state != "running":
-            ending = runs.latest_submission(self.run.folder).ending()  # a later sync must not move the end
+            ending = self.run.submission.ending()  # a later sync must not move the end
             self._client.set_terminated(self._id, STATUSES[state], ending and int(ending["time"] * 1000))
 
     def _experiment(self, uri: str) -> str:
@@ -85,8 +85,6 @@ class MLflow(Tracker):
 
     def _create(self, experiment: str) -> Run:
         tags = {"forge.id": self.run.id, "forge.folder": self.run.folder.uri}
-        if self.run.parent:
-            tags["forge.parent"] = self.run.parent
         name = self.run.settings.mlflow_run_name or self.run.name
         return self._client.create_run(experiment, int(self.run.began * 1000), tags, name)
 
@@ -100,4 +98,6 @@ class MLflow(Tracker):
             if known.get(name, config[name]) != config[name]
         ]
         tags.append(RunTag("forge.state", "running"))
+        if self.run.parent:
+            tags.append(RunTag("forge.parent", self.run.parent))
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)

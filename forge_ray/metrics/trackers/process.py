@@ -41,6 +41,8 @@ class TrackerProcess:
 
         def tell() -> None:
             with contextlib.suppress(OSError):
+                if self._submission.is_superseded():
+                    return
                 for line in overview_lines(self._submission.run, overview(self._submission, state), state):
                     self._say(line)
 
@@ -72,8 +74,9 @@ class TrackerProcess:
 
     def _spawn(self) -> subprocess.Popen[str]:
         module = "forge_ray.metrics.trackers.serve"
+        arguments = self._submission.run.uri, self._submission.id, self._settings.model_dump_json()
         return subprocess.Popen(
-            [sys.executable, "-m", module, self._submission.run.uri, self._settings.model_dump_json()],
+            [sys.executable, "-m", module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # the libraries' own messages can hold credentials

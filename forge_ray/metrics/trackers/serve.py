@@ -32,7 +32,7 @@ def follow(name: str, run: RunInfo, ending: Future[runs.State], say: Callable[[s
     any(follower.catch_up(ending.result()) for _ in range(LAST_TRIES))
 
 
-def main(uri: str, settings_json: str) -> None:
+def main(uri: str, submission_id: str, settings_json: str) -> None:
     # `ray job stop` signals all of the driver's children. The driver then says how the run ended.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     to_driver = os.dup(1)
@@ -42,7 +42,9 @@ def main(uri: str, settings_json: str) -> None:
         with contextlib.suppress(OSError):
             os.write(to_driver, f"{line}\n".encode(errors="replace"))
 
-    run = run_info(Folder(uri), Metrics.model_validate_json(settings_json))
+    run = run_info(
+        runs.Submission(Folder(uri, patience=60), submission_id), Metrics.model_validate_json(settings_json)
+    )
     ending: Future[runs.State] = Future()
     names = enabled(run.settings)
     threads = [threading.Thread(target=follow, args=(name, run, ending, say), daemon=True) for name in names]

@@ -65,7 +65,7 @@ class WeightsAndBiases(Tracker):
         self._wandb.summary["state"] = "running"
         if is_offline:
             hint = (
-                "to log live, set WANDB_API_KEY for the driver (on a cluster: in the head node's environment); "
+                "to log live, set WANDB_API_KEY for the driver (on a cluster: in the head's environment); "
                 f"to upload, set it and run: {sync_command(self.run.folder)}"
             )
             return Opened(f"offline {self._wandb.id}", f"recorded offline in {folder / 'wandb'}", hint)
