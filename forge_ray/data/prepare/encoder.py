@@ -11,6 +11,7 @@ from forge_ray.data.prepare.fast import FastEncoder, segments, steps_of
 
 REFERENCE_BATCH = 256  # `tokenizers` holds about 100 bytes for each token of a batch
 
+Words = tuple[str, ...]
 Encoded = tuple[np.ndarray, np.ndarray]  # all ids in a row, and how many each text has
 
 
@@ -20,7 +21,8 @@ def flatten(rows: Sequence[Sequence[int]]) -> Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer_json: bytes, bos: int | None, eos: int | None, fast: bool) -> None:
+    def __init__(self, tokenizer_json: bytes, bos: int | None, eos: int | None, avoid: Words | None) -> None:
+        """tokie does the work where it can, except on the words in `avoid`. With None, it does none."""
         spec = orjson.loads(tokenizer_json) | {"truncation": None, "padding": None}
         if "dropout" in spec["model"]:
             spec["model"]["dropout"] = None
@@ -29,11 +31,11 @@ class Encoder:
         self._reference = Tokenizer.from_buffer(orjson.dumps(spec))
         self._reference.encode_special_tokens = True  # a marker's spelling in a document is text
         steps = steps_of(spec)
-        self._fast = FastEncoder(spec, steps) if fast and steps else None
+        self._fast = FastEncoder(spec, steps, avoid) if steps and avoid is not None else None
         self._bos, self._eos = bos, eos
 
-    def fast_is_exact(self) -> bool:
-        return self._fast is not None and self._fast.agrees_with(self._reference)
+    def words_to_avoid(self) -> Words | None:
+        return self._fast.words_to_avoid(self._reference) if self._fast else None
 
     def encode(self, texts: list[str]) -> Encoded:
         ids, lengths = self._mixed(texts, self._fast) if self._fast and texts else self._by_reference(texts)

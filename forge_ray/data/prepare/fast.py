@@ -8,7 +8,7 @@ of what fuzzing has shown to differ. The tests repeat that fuzzing against the p
 import re
 import tempfile
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ import tokie
 from tokenizers import Tokenizer, pre_tokenizers
 
 SEGMENT_CHARACTERS = 2400  # under tokie's 10,000 bytes, even at four bytes each
+LOOKUP_BYTES = 16
 LLAMA_3_RULE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -78,15 +79,20 @@ def segments(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def _finder(words: list[str]) -> Callable[[str], object]:
+    return re.compile("|".join(map(re.escape, words))).search if words else lambda _: None
+
+
 class FastEncoder:
-    def __init__(self, spec: dict[str, Any], steps: tuple[str, ...]) -> None:
+    def __init__(self, spec: dict[str, Any], steps: tuple[str, ...], avoid: tuple[str, ...]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "tokenizer.json")
             file.write_bytes(orjson.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
             self._tokie = tokie.Tokenizer.from_json(str(file))
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
-        words = "|".join(re.escape(word["content"]) for word in _added_words(spec))
-        self._added_word = re.compile(words).search if words else None
+        words = [*avoid, *(word["content"] for word in _added_words(spec))]
+        self._hard_word, self._hard_ascii_word = _finder(words), _finder(list(filter(str.isascii, words)))
+        self._looks_up_words = spec["model"].get("ignore_merges", False)
         self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - spec["model"]["vocab"].keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
         self._trusts = cache(self._is_trusted)
@@ -98,18 +104,27 @@ class FastEncoder:
             len(data) <= 4 * SEGMENT_CHARACTERS
             and (not unusual or all(map(self._trusts, set(unusual.decode()))))
             and not self._hard_spot(segment)
-            and not (self._added_word and self._added_word(segment))
+            and not (self._hard_word if unusual else self._hard_ascii_word)(segment)
         )
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         return self._tokie.encode_batch_flat(texts, add_special_tokens=False)
 
-    def agrees_with(self, reference: Tokenizer) -> bool:
-        """Try every token's own text, which shows a merge that tokie would order or split differently."""
+    def words_to_avoid(self, reference: Tokenizer) -> tuple[str, ...] | None:
+        """Try every token's own text. None: tokie differs in a way that avoiding words does not cure."""
         words = reference.decode_batch([[index] for index in range(reference.get_vocab_size())])
-        texts = [word for word in [*words, PLAIN_ASCII.decode()] if self.can_encode(word)]
-        expected = reference.encode_batch_fast(texts, add_special_tokens=False)
-        return self.encode(texts)[0].tolist() == [index for each in expected for index in each.ids]
+        words = list(filter(self.can_encode, [*words, PLAIN_ASCII.decode()]))
+        flat, lengths = self.encode(words)
+        ids, stops = flat.tolist(), np.cumsum(lengths).tolist()
+        expected = reference.encode_batch_fast(words, add_special_tokens=False)
+        avoid = []
+        for word, wanted, start, stop in zip(words, expected, [0, *stops], stops, strict=False):
+            if ids[start:stop] != wanted.ids:
+                # Llama 3 has words that no merges reach, and tokie looks up only the short ones.
+                if not (self._looks_up_words and len(wanted) == 1 and len(word.encode()) >= LOOKUP_BYTES):
+                    return None
+                avoid.append(word)
+        return tuple(avoid)
 
     def _is_trusted(self, character: str) -> bool:
         name = unicodedata.name(character, "")

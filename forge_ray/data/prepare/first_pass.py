@@ -10,7 +10,7 @@ import xxhash
 from forge_ray.data.dataset import TOKENIZER
 from forge_ray.data.order import derive_key, scramble
 from forge_ray.data.prepare import parse
-from forge_ray.data.prepare.encoder import Encoder
+from forge_ray.data.prepare.encoder import Encoder, Words
 from forge_ray.data.prepare.progress import Progress
 from forge_ray.data.prepare.records import Chunk, read_chunks
 from forge_ray.data.prepare.sources import Source
@@ -111,7 +111,7 @@ def _tokenize_block(work: Work, group: Group, keys: range, number: int, block: l
 
 def _encode(work: Work, chunk: Chunk, wanted: range, problems: list[str]) -> Documents:
     recipe, kind = work.recipe, chunk.source.kind
-    encoder = load_encoder(work.output, recipe, work.fast)
+    encoder = load_encoder(work.output, recipe, work.avoid)
     records = [(line, record) for line, record in enumerate(chunk.records, chunk.line) if record is not None]
     ordinals = np.arange(chunk.ordinal, chunk.ordinal + len(records))
     all_keys = (scramble(ordinals, derive_key(recipe.seed, chunk.file_number)) % len(KEYS)).tolist()
@@ -144,11 +144,11 @@ def _encode(work: Work, chunk: Chunk, wanted: range, problems: list[str]) -> Doc
 
 
 @lru_cache(maxsize=1)
-def load_encoder(output: Folder, recipe: Recipe, fast: bool) -> Encoder:
+def load_encoder(output: Folder, recipe: Recipe, avoid: Words | None) -> Encoder:
     data = output.read(TOKENIZER) if output.exists(TOKENIZER) else b""
     if xxhash.xxh3_64_hexdigest(data) != recipe.tokenizer_checksum:
         raise BadInput(
             f"A worker does not see this job's files in {output}. On a cluster, --output must be on S3, GCS "
             "or a disk that all nodes share, and only one prepare may write to it."
         )
-    return Encoder(data, recipe.bos, recipe.eos, fast)
+    return Encoder(data, recipe.bos, recipe.eos, avoid)

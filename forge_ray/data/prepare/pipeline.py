@@ -110,8 +110,8 @@ def _begin(plan: Plan) -> Work:
     recipe = Recipe(
         checksum, tokenizer.vocab_size, tokenizer.bos, tokenizer.eos, request.text_field, request.seed
     )
-    fast = plan.text_size >= FAST_FROM_BYTES and load_encoder(output, recipe, True).fast_is_exact()
-    return Work(output, recipe, fast, request.skip_bad)
+    avoid = load_encoder(output, recipe, ()).words_to_avoid() if plan.text_size >= FAST_FROM_BYTES else None
+    return Work(output, recipe, avoid, request.skip_bad)
 
 
 def _tokenize_enough(plan: Plan, work: Work, workers: Workers, say: Say) -> tuple[list[Pile], int]:

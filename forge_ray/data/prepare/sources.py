@@ -80,7 +80,7 @@ class _Ranges(io.RawIOBase):
 def find_sources(inputs: Sequence[str], output: Folder, say: Callable[[str], None]) -> list[Source]:
     """Each file once, sorted, so that the order of the arguments does not matter."""
     found: dict[str, Source] = {}
-    for given in inputs:
+    for given in dict.fromkeys(inputs):
         files, is_folder = _expand(given)
         files = {place: info for place, info in files.items() if not place.startswith(f"{output}/")}
         shards = _dclm_shards(files)
@@ -97,7 +97,6 @@ def find_sources(inputs: Sequence[str], output: Folder, say: Callable[[str], Non
 
 def _expand(given: str) -> tuple[dict[str, FileInfo], bool]:
     """The files that one argument names, by location, and whether it is a folder."""
-    # In a URI, "?" begins a query, which absolute() refuses since it may hold a secret.
     location = absolute(given)
     root, pattern = Folder(location), ["**", "*"]
     info = root.filesystem.get_file_info(root.path())

@@ -28,7 +28,7 @@ class Recipe:
 class Work:
     output: Folder
     recipe: Recipe
-    fast: bool  # tokie has passed its check for this tokenizer
+    avoid: tuple[str, ...] | None  # see Encoder
     skip_bad: bool
 
     @property
