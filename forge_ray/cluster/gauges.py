@@ -26,11 +26,16 @@ class Gauges:
     def __init__(self, run_name: str) -> None:
         self._run_name = run_name
         self._began = time.time()
+        self._last_spike: float | None = None
         self._gauges: dict[str, Gauge] = {}
 
     def publish(self, summary: dict[str, Any]) -> None:
         self._set("step", summary["step"])
         self._set("seconds_since_step", time.time() - max(summary["step_time"] or 0, self._began))
+        if spikes := [event["time"] for event in summary["events"] if event["kind"] == "spike"]:
+            self._last_spike = max(spikes)
+        if self._last_spike:
+            self._set("seconds_since_spike", time.time() - self._last_spike)
         for name, value in summary["metrics"].items():
             if name.startswith(GROUPS) or name in EVALUATION:
                 self._set(name, value)

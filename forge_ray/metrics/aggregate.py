@@ -15,8 +15,6 @@ from forge_ray.metrics.mfu import compute_mfu
 from forge_ray.metrics.stragglers import Stragglers
 from forge_ray.metrics.totals import Totals
 
-LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
-
 
 @dataclass
 class Past:
@@ -56,8 +54,6 @@ class Aggregator:
         if restored_step is not None and self._first_step is not None:
             past.totals.drop_between(restored_step, self._first_step)
         step = _combine(joined)
-        if max(abs(first.step), abs(step.tokens or 0)) > LARGEST_COUNT:
-            raise ValueError(f"step {first.step} with {step.tokens} tokens is out of range")
         self._window.append(step)
         self._interval.append(step)
         self._stragglers.add(joined)

@@ -13,6 +13,7 @@ from typing import Any
 
 import orjson
 
+from forge_ray.errors import ForgeError
 from forge_ray.metrics import lines
 from forge_ray.metrics.aggregate import Aggregator
 from forge_ray.metrics.group import Group
@@ -190,7 +191,7 @@ class Collector:
                 ) != summarised:
                     write_summary(self._submission, summarised := summary)
                     summary_due = time.monotonic() + send_interval(len(summary["workers"]))
-            except OSError as error:
+            except Exception as error:
                 if not failing:
                     self._note(
                         str(time.time()), "notice", f"cannot write the journal, and will retry: {error}"
@@ -202,7 +203,7 @@ class Collector:
             if closing:
                 self._closed.set()
             else:
-                with contextlib.suppress(OSError):  # the next write tries again
+                with contextlib.suppress(OSError, ForgeError):  # the next write tries again
                     journal.merge_small_segments()
 
     def _write(self, journal: Journal) -> None:

@@ -18,6 +18,7 @@ MOST_UNSENT_STEPS = 100_000
 MOST_UNSTORED_SECONDS = 30
 SAMPLE_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0
+LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
 
 
 class Reporter:
@@ -116,7 +117,7 @@ class Reporter:
             closing = self._closed.wait(interval)
 
     def _send_unsent(self, urgent: bool) -> None:
-        steps = [_plain(self._unsent.popleft()) for _ in range(len(self._unsent))]
+        steps = [report for _ in range(len(self._unsent)) if (report := _plain(self._unsent.popleft()))]
         if urgent and not steps and self._last_step:
             steps = [self._last_step]  # a repeat, which names the step to hurry for
         # The first steps allocate most of the memory, so the sample before them does not count.
@@ -143,8 +144,12 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _plain(held: tuple) -> StepReport:
+def _plain(held: tuple) -> StepReport | None:
+    """None where the step or its tokens are no count: the hub then takes the report as lost."""
     number, step, tokens, loss, *optional, extra = held
+    step, tokens = _number(step), _number(tokens)
+    if not (0 <= step < LARGEST_COUNT and 0 <= tokens < LARGEST_COUNT):
+        return None
     numbers: list[Any] = [None if value is None else _number(value) for value in optional]
     report = StepReport(number, int(step), int(tokens), _number(loss), *numbers)
     if extra:

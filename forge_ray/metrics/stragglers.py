@@ -31,6 +31,10 @@ class Stragglers:
         per_token = seconds / np.maximum(tokens, 1)
         # A larger share of the batch takes longer, and a smaller one costs more per token: slow is both.
         ratio = np.minimum(seconds / _typical(seconds[working]), per_token / _typical(per_token[working]))
+        if len(shares := np.unique(tokens[working])) == 2:  # an uneven split: equals compare exactly
+            for equals in (tokens == share for share in shares):
+                if equals.sum() > 1:
+                    ratio[equals] = seconds[equals] / _typical(seconds[equals])
         self._ratios.append(np.where(working, ratio, 1).astype(np.float32))
 
     def metrics(self) -> dict[str, float]:

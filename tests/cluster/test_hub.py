@@ -1,0 +1,130 @@
+"""The hub on a real cluster: under a real Prometheus, through its own death, and in a user's loop."""
+
+import json
+import re
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from forge_ray.commands.status import status
+from forge_ray.metrics.history import events, history
+from forge_ray.storage import Folder
+from tests.support.cluster import LocalCluster
+from tests.support.jobs import forge_ray, start_job
+from tests.support.servers import CHECKOUT, free_port, is_listening, program, running, wait_for
+
+MONITORING = CHECKOUT / "k8s/monitoring"
+SECRET = "only-the-driver-knows-this"
+SECRET_TRACKER = """
+import os
+from forge_ray import Tracker
+
+class Leaky(Tracker):
+    def log(self, rows):
+        raise RuntimeError("refused " + os.environ["MY_TRACKER_TOKEN"])
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_metrics_report_interval_ms", "1000")
+        with LocalCluster(nodes=2) as cluster:
+            yield cluster
+
+
+@pytest.fixture
+def query(cluster, tmp_path):
+    targets = [
+        f"{node.node_ip_address}:{node.metrics_export_port}" for node in cluster._cluster.list_all_nodes()
+    ]
+    scrape = {"job_name": "ray", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}
+    (tmp_path / "prometheus.yaml").write_text(json.dumps({"scrape_configs": [scrape]}))
+    port = free_port()
+    command = [
+        program("prometheus"),
+        "--config.file=prometheus.yaml",
+        f"--web.listen-address=127.0.0.1:{port}",
+    ]
+
+    def query(expression):
+        url = f"http://127.0.0.1:{port}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with urllib.request.urlopen(url, timeout=60) as reply:
+            return json.load(reply)["data"]["result"]
+
+    with running(command, tmp_path / "prometheus.log", cwd=tmp_path):
+        wait_for(lambda: is_listening(port), "Prometheus")
+        yield query
+
+
+def test_the_alerts_pass_their_tests():
+    subprocess.run([program("promtool"), "test", "rules", "alerts.test.yaml"], cwd=MONITORING, check=True)
+
+
+def test_a_users_own_torch_trainer_is_watched(cluster, tmp_path):
+    script = (CHECKOUT / "jobs/own_loop.py").read_text()
+    settings = f"storage={str(tmp_path)!r}, metrics=forge_ray.config.Metrics(enable_mlflow=False), steps="
+    script = script.replace("import forge_ray", "import forge_ray.config").replace("steps=", settings)
+    script = script.replace(
+        "=scaling)", f"=scaling, run_config=ray.train.RunConfig(storage_path={str(tmp_path)!r}))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], env=cluster.env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    run = Folder(tmp_path / "own-loop")
+    rows = list(history(run))
+    assert [row["step"] for row in rows] == list(range(10, 101, 10))
+    assert rows[-1]["train/loss"] < rows[0]["train/loss"]
+    assert (rows[-1]["train/tokens"], rows[-1]["cluster/world_size"]) == (100 * 2 * 16 * 64, 2)
+    assert rows[-1]["train/mfu"] > 0
+    assert len(re.findall(r"^step +\d+/100 ", result.stdout, re.MULTILINE)) == 10
+    assert status(run)["state"] == "finished"
+
+
+def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
+    (tmp_path / "leaky.py").write_text(SECRET_TRACKER)
+    env = cluster.env | {"MY_TRACKER_TOKEN": SECRET, "PYTHONPATH": str(tmp_path)}
+    settings = ["train.steps=1000000", "cluster.max_workers=2", "cluster.min_workers=1", "data.seq_len=32"]
+    settings += ["train.micro_batch=2", "metrics.trackers=leaky:Leaky"]
+    with start_job(tmp_path / "runs", *settings, env=env) as job:
+        workers = job.training_on(2, steps=20)
+        dashboard = json.loads((MONITORING / "dashboard.json").read_text())
+        for panel in dashboard["panels"]:
+            for expression in (target["expr"].replace("$run", "run") for target in panel["targets"]):
+                if "_gpu_" in expression or "_eval_" in expression:
+                    assert query(expression) == [], "what is not measured is absent"
+                else:
+                    job.until(lambda expression=expression: query(expression), expression)
+        ranks = 'count by (rank) (ray_forge_rank_compute_sec{run="run"})'
+        job.until(lambda: len(query(ranks)) == 2, "both ranks are exported")
+
+        [hub] = cluster.processes("ray::MetricsHub")
+        hub.kill()
+        killed_at = job.status()["step"]
+        job.until(lambda: job.status()["step"] > killed_at + 20, "a new hub stores steps")
+        assert [each["pid"] for each in job.status()["workers"]] == [each["pid"] for each in workers]
+        assert not job.events("fault")
+
+        job.until(
+            lambda: len(query(ranks + " and on () count(ray_forge_step) == 1")) == 2, "the new hub's gauges"
+        )
+        cluster.drain_node(workers[1]["node_id"], seconds=600)
+        job.training_on(1)
+        job.until(lambda: len(query(ranks)) == 1, "the departed rank is cleared")
+        assert forge_ray("stop", job.run).returncode == 0
+        job.ends()
+
+    steps = list(history(job.run, every_step=True))
+    assert [row["step"] for row in steps] == list(range(1, len(steps) + 1))
+    assert all("train/loss" in row for row in steps)
+    printed = [int(step) for step in re.findall(r"^step +(\d+)/", job.log, re.MULTILINE)]
+    assert len(printed) == len(set(printed)) and printed[-1] == len(steps)
+    assert len({event["id"] for event in events(job.run)}) == len(events(job.run))
+
+    assert "refused ***" in job.log
+    logs = Folder(cluster._cluster.head_node.get_logs_dir_path())
+    for folder in (Folder(tmp_path / "runs"), logs):
+        assert not [name for name in folder.sizes() if SECRET.encode() in folder.read(name)]
+    wait_for(lambda: not cluster.processes("ray::MetricsHub"), "the hub to end")
