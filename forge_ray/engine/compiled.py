@@ -1,5 +1,7 @@
 """Compiled code that serves any number of rows, so that no resize compiles again."""
 
+import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from forge_ray.engine.device import Stopwatch
+from forge_ray.errors import BadInput
+
+
+def require_compiler(device: torch.device) -> None:
+    """torch would say so from deep inside the first step. Triton needs C, and CPU kernels C++."""
+    variable, usual = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
+    wanted = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, wanted)):
+        raise BadInput(
+            f"train.compile needs {wanted[0]} on every worker. Install it, or set train.compile=false."
+        )
 
 
 def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:

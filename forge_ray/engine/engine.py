@@ -13,7 +13,7 @@ from forge_ray.config import Job, Model
 from forge_ray.data.batch import Batch
 from forge_ray.data.stream import HeldOut
 from forge_ray.engine import evaluation, policy, sharding
-from forge_ray.engine.compiled import tune_block
+from forge_ray.engine.compiled import require_compiler, tune_block
 from forge_ray.engine.device import Clock, Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
 from forge_ray.engine.fp8 import use_fp8
 from forge_ray.engine.loss import Scorer
@@ -47,7 +47,8 @@ class Engine:
         matrices = hidden_matrices(network, blocks)
         if job.train.fp8:
             use_fp8(blocks, device)
-        compiles = policy.compiles(job)
+        if compiles := policy.compiles(job):
+            require_compiler(device)
         # The compiler has grouped matmuls only in bf16.
         compiles_blocks = compiles and not (job.model.n_experts and self.dtype == torch.float32)
         for block in blocks:

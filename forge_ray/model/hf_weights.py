@@ -34,7 +34,7 @@ def load_rows(origin: str, sizes: Sizes, targets: Mapping[str, tuple[range, torc
 
 
 def _files_by_tensor(origin: str) -> dict[str, Path]:
-    files = {}
+    files: dict[str, Path] = {}
     for path in weight_files(origin):
         try:
             with safe_open(path, "pt") as file:

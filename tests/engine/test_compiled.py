@@ -1,7 +1,9 @@
 import pytest
 from torch._dynamo.utils import counters
 
+from forge_ray.engine.compiled import require_compiler
 from forge_ray.engine.engine import warm_up
+from forge_ray.errors import BadInput
 from tests.support.ranks import CPU, on_ranks, small_job, train
 
 
@@ -24,3 +26,9 @@ def test_after_the_warm_up_no_regroup_or_ragged_batch_compiles_again():
         assert compiled.losses == pytest.approx(eager.losses, abs=0.005)
         assert compiled.results[0].grad_norm == pytest.approx(eager.results[0].grad_norm, rel=0.01)
     assert on_ranks(2, graphs_so_far) == warm
+
+
+def test_a_missing_compiler_is_named_with_the_way_out(monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    with pytest.raises(BadInput, match=r"absent\+\+.*train\.compile=false"):
+        require_compiler(CPU)
