@@ -62,6 +62,7 @@ def test_servers_that_are_down_and_hang_end_up_with_every_step_once(
     tmp_path, monkeypatch, mlflow_server, wandb_server
 ):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url.replace("//", f"//me:{PASSWORD}@"))
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "4")
     servers = mlflow_server, wandb_server
     both = {"enable_mlflow": True, "enable_wandb": True}
 
@@ -70,9 +71,8 @@ def test_servers_that_are_down_and_hang_end_up_with_every_step_once(
 
     with simulated(tmp_path, "failed", steps=50, **both) as first, following(first) as trackers:
         first.train(range(1, 21))
-        wait_for(lambda: read_state(first.run, "MLflow").get("error"), "the outage to show")
-        assert status(first.run)["trackers"][0]["behind"]
-        for server in servers:
+        wait_for(lambda: all(each["behind"] for each in status(first.run)["trackers"]), "the outage to show")
+        for server in reversed(servers):
             server.start()
         hold(20)
         for server in servers:
@@ -82,6 +82,7 @@ def test_servers_that_are_down_and_hang_end_up_with_every_step_once(
         wait_for(lambda: read_state(first.run, "W&B")["step"] == 40, "the client to take what it cannot send")
         finish(first, trackers, "failed", timeout=2)
     assert sum("forge-ray sync" in line for line in first.lines) == 2
+    monkeypatch.delenv("WANDB_INIT_TIMEOUT")
     mlflow_server.thaw()
     wandb_server.kill()
     wandb_server.start()

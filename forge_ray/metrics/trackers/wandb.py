@@ -11,6 +11,7 @@ from forge_ray.metrics.trackers.base import Opened, Tracker
 from forge_ray.metrics.trackers.states import sync_command
 
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("WANDB_INIT_TIMEOUT", "30")
 
 import wandb
 
@@ -29,8 +30,6 @@ QUIET: dict[str, Any] = {
 
 
 class WeightsAndBiases(Tracker):
-    _wandb: Any = None
-
     def destination(self) -> str:
         server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
         has_key = (
@@ -42,14 +41,12 @@ class WeightsAndBiases(Tracker):
         return server if has_key and is_allowed else "offline"
 
     def open(self) -> Opened:
-        if self._wandb:
-            previous, self._wandb = self._wandb, None
-            previous.finish(exit_code=1)
+        wandb.teardown(exit_code=1)  # after a failure, the client's service still holds the run's id
         settings, destination = self.run.settings, self.destination()
         is_offline = destination == "offline"
         folder = self.run.local_storage / self.run.name
         folder.mkdir(parents=True, exist_ok=True)
-        self._wandb = wandb.init(
+        self._wandb: Any = wandb.init(
             project=settings.wandb_project,
             name=settings.wandb_run_name or self.run.name,
             id=settings.wandb_run_id or self.run.id,
@@ -58,7 +55,7 @@ class WeightsAndBiases(Tracker):
             dir=folder,
             reinit="create_new",
             # The page's Stop button would interrupt this process, not the run.
-            settings=wandb.Settings(init_timeout=30, stop_fn=lambda: None, **QUIET),
+            settings=wandb.Settings(stop_fn=lambda: None, **QUIET),
         )
         parent = {"parent": self.run.parent} if self.run.parent else {}
         self._wandb.config.update(self.run.config | parent, allow_val_change=True)
@@ -89,4 +86,3 @@ class WeightsAndBiases(Tracker):
     def close(self, state: runs.State) -> None:
         self._wandb.summary["state"] = state
         self._wandb.finish(exit_code=EXIT_CODES[state])
-        self._wandb = None
