@@ -33,6 +33,10 @@ class Submission:
     id: str
 
     @property
+    def number(self) -> int:
+        return int(self.id.partition("-")[0])
+
+    @property
     def folder(self) -> Folder:
         return self.run / "submissions" / self.id
 
@@ -116,7 +120,7 @@ def succeed(run: Folder, earlier: Submission | None, record: dict[str, Any]) -> 
     """Follow a submission that is known to be over, unless another job has done so meanwhile."""
     if next(reversed(submissions(run)), None) != earlier:
         raise _taken(run)
-    number = int(earlier.id.split("-")[0]) + 1 if earlier else 1
+    number = earlier.number + 1 if earlier else 1
     # Storage has no lock: jobs that start together draw different ids, and the highest wins.
     submission = Submission(run, f"{number:06d}-{secrets.token_hex(3)}")
     submission.folder.write_json(

@@ -67,10 +67,9 @@ class SnapshotSaver:
     ) -> None:
         self.failed = True
         self.failed = not deposit(new, self._whole, *file.seal())
-        # A GPU trains on while the host copies. A CPU lends its cores to the copy.
-        self._costs.append(time.monotonic() - started if self._shares_cores else stall)
+        # A GPU trains on while the host copies. A CPU lends its cores: here, and to sender and receiver.
+        self._costs.append(stall + (3 * time.thread_time() if self._shares_cores else 0))
         interval = statistics.median_low(self._costs) / TIME_SHARE
-        # A group's first snapshot pays for new buffers and connections, and says little about the rest.
-        self._next_time = started + max(
-            SHORTEST_INTERVAL_SECONDS, interval / (4 if len(self._costs) == 1 else 1)
-        )
+        if len(self._costs) == 1:
+            interval /= 4  # the first also pays for new buffers and connections
+        self._next_time = started + max(SHORTEST_INTERVAL_SECONDS, interval)

@@ -208,10 +208,10 @@ class Attempt:
 
     def _restore(self, engine: Engine, state: State) -> Restored:
         seat, init_from = self.seat, self._job.model.init_from
-        snapshot = seat.snapshot and (
-            seat.snapshot.generation.step,
-            keeper.source(seat.snapshot, seat.keepers, seat.node_by_rank[seat.rank]),
-        )
+        snapshot = None
+        if seat.snapshot:
+            source = keeper.source(seat.snapshot, seat.keepers, seat.node_by_rank[seat.rank])
+            snapshot = (seat.snapshot.generation.step, source)
         run = replace(self._resident.submission.run, patience=STORAGE_PATIENCE_SECONDS)
         restored = restore(state, run, snapshot, self._event_once)
         if restored.source == "start":

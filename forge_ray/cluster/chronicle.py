@@ -10,7 +10,7 @@ from forge_ray.cluster.roster import Assignment
 from forge_ray.engine.machine import GIB, state_bytes
 
 # Starting an actor takes a moment even where there is room.
-QUIET_WAIT_SECONDS = 5
+QUIET_WAIT_SECONDS = 10.0
 SOURCES = {"snapshot": "the snapshot in memory", "checkpoint": "the checkpoint", "start": "the beginning"}
 
 
@@ -27,7 +27,8 @@ def describe_wreck(group: Group, wreck: Wreck, preempted: set[int]) -> str:
         parts.insert(0, f"{rank_at(cause[0])} raised {cause[1].summary}")
     if not parts:
         parts = [f"All ranks waited for each other for {wreck.stalled_seconds:.0f} s."]
-    return f"After step {group.step}: {' '.join(parts)}{wreck.stacks}"
+    when = f"After step {group.step}" if group.step else "Before the group's first step"
+    return f"{when}: {' '.join(parts)}{wreck.stacks}"
 
 
 class Chronicle:
@@ -49,7 +50,8 @@ class Chronicle:
             f" of step {step}" if step else ""
         )
         if (before := self._furthest) is None:
-            self._event("restore", f"Training on {where}.", **fields)
+            is_new_run = not step and self._assignment.submission.number == 1
+            self._event("start" if is_new_run else "restore", f"Training on {where}.", **fields)
         else:
             redone = max(0, before.step - step)
             pause = max(0, first.first_step_began - (before.last_step_ended or time.time()))

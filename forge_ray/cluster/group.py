@@ -9,13 +9,15 @@ from ray.exceptions import RayError
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.checkpoint.shelf import Snapshot
+from forge_ray.cluster import nodes
 from forge_ray.cluster.hangs import Hang, find_hang
 from forge_ray.cluster.messages import Failure, Seat, Status
 from forge_ray.cluster.pool import Member
 from forge_ray.cluster.roster import Roster
 
 # After an abort, a living worker answers at once, but may need longer to get out of its step.
-ANSWER_SECONDS = 2.0
+PROMPT_SECONDS = 0.15
+ANSWER_SECONDS = 4.0
 LEAVE_SECONDS = 15.0
 
 
@@ -24,6 +26,7 @@ class Wreck:
     """Why an attempt broke off, by rank."""
 
     lost: dict[int, str] = field(default_factory=dict)  # what became of the process
+    lost_nodes: set[str] = field(default_factory=set)
     failures: dict[int, Failure] = field(default_factory=dict)
     stacks: str = ""
     stalled_seconds: float = 0
@@ -60,11 +63,11 @@ class Group:
             address = ray.get(self.members[0].actor.open_store.remote(), timeout=LEAVE_SECONDS)
         except RayError:
             return self._roster.pool.dismiss(self.members[0])  # the next poll finds the wreck
-        keepers, nodes = self._roster.keepers, self.node_ids
-        room = {node: keepers.room.get(node, 0) for node in nodes}
+        keepers, node_ids = self._roster.keepers, self.node_ids
+        room = {node: keepers.room.get(node, 0) for node in node_ids}
         for rank, member in enumerate(self.members):
             member.attempt = self.attempt
-            seat = Seat(self.attempt, rank, nodes, address, keepers.actors, room, snapshot, last_save)
+            seat = Seat(self.attempt, rank, node_ids, address, keepers.actors, room, snapshot, last_save)
             member.actor.start.remote(train_fn, seat)
         return None
 
@@ -94,6 +97,7 @@ class Group:
                 wreck.failures[rank] = status.outcome
             if member.is_gone:
                 wreck.lost.setdefault(rank, "died")
+        wreck.lost_nodes |= nodes.unreachable({self.node_ids[rank] for rank in wreck.lost} - wreck.lost_nodes)
         return wreck
 
     def _remove_hung(self, hang: Hang, wreck: Wreck) -> None:
@@ -117,10 +121,14 @@ class Group:
             if not member.is_gone:
                 member.actor.abort.remote(self.attempt)
         while inside := [member for member in self.members if not (member.is_gone or member.is_idle)]:
-            self._roster.listen(0.05)
             waited = time.monotonic() - began
+            if waited > PROMPT_SECONDS and (quiet := [each for each in inside if each.silence > waited]):
+                wreck.lost_nodes |= nodes.unreachable({member.machine.node_id for member in quiet})
+            self._roster.listen(0.05)
             for member in inside:
-                silent = min(waited, member.silence) > ANSWER_SECONDS
+                silent = (
+                    min(waited, member.silence) > ANSWER_SECONDS or member.machine.node_id in wreck.lost_nodes
+                )
                 if not (member.is_gone or member.is_idle) and (silent or waited > leave_seconds):
                     what = "stopped answering" if silent else "could not leave its group"
                     wreck.lost[self.members.index(member)] = what

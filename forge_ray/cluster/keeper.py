@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Keepers:
 
     def ensure(self, node_id: str, object_store_bytes: float) -> None:
         if node_id not in self.actors:
-            options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 8, **on_node(node_id)}
+            options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 64, **on_node(node_id)}
             self.actors[node_id] = actor = ray.remote(SnapshotKeeper).options(**options).remote()
             self.room[node_id] = STORE_SHARE * object_store_bytes
             self._started[node_id] = actor.ping.remote()
@@ -54,9 +55,9 @@ class Keepers:
     def has_started(self, node_id: str) -> bool:
         return bool(ray.wait([self._started[node_id]], timeout=0)[0])
 
-    def retain(self, node_ids: set[str]) -> None:
+    def retain(self, node_ids: Collection[str]) -> None:
         """A keeper keeps the autoscaler from removing its node, so it goes once it is not needed."""
-        for node_id in self.actors.keys() - node_ids:
+        for node_id in self.actors.keys() - set(node_ids):
             ray.kill(self.actors.pop(node_id))
             del self.room[node_id], self._started[node_id]
 

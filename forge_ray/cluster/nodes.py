@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from forge_ray.config import Job
 from forge_ray.engine.machine import Machine, fitted
 from forge_ray.errors import BadInput
 
+CONNECT_SECONDS = 1.5
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
 GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 # Training runs in a thread, and only the main arena can keep large blocks for the next step.
@@ -36,7 +39,7 @@ class Need:
     def runtime_env(self) -> dict[str, Any]:
         return {"env_vars": GPU_ENVIRONMENT if self.gpus else CPU_ENVIRONMENT}
 
-    def slots(self, resources: dict[str, float]) -> int:
+    def slots(self, resources: Mapping[str, float]) -> int:
         return int(min(resources.get(name, 0) / amount for name, amount in self.resources.items()) + 1e-6)
 
     def __str__(self) -> str:
@@ -55,6 +58,25 @@ def node_resources() -> dict[str, dict[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
+def unreachable(node_ids: set[str]) -> set[str]:
+    """The nodes whose raylet takes no connection. Ray itself needs many missed heartbeats to know."""
+    addresses = {
+        node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"])
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+    def is_gone(node_id: str) -> bool:
+        try:
+            socket.create_connection(addresses[node_id], timeout=CONNECT_SECONDS).close()
+        except (KeyError, OSError):
+            return True
+        return False
+
+    with ThreadPoolExecutor(32) as pool:
+        return {node_id for node_id, gone in zip(node_ids, pool.map(is_gone, node_ids), strict=True) if gone}
+
+
 def _worker_need(job: Job) -> Need:
     """A GPU each where the cluster has or can scale to them. Refuses what no waiting could bring."""
     ceiling = ray_state.get_max_resources_from_cluster_config() or {}
@@ -63,8 +85,8 @@ def _worker_need(job: Job) -> Need:
     most = max(need.slots(now), need.slots(ceiling))
     if most < job.cluster.min_workers and (ceiling or not cluster_is_named()):
         raise BadInput(
-            f"cluster.min_workers={job.cluster.min_workers} needs {need} each, but this cluster can never have "
-            f"room for more than {most}. Lower it, or cluster.cpus_per_worker."
+            f"cluster.min_workers={job.cluster.min_workers} needs {need} each, but this cluster can never "
+            f"have room for more than {most}. Lower it, or cluster.cpus_per_worker."
         )
     return need
 
@@ -85,7 +107,8 @@ def fit_on_node(job: Job, need: Need, machine: Machine, resources: dict[str, flo
 
 def describe_shortage(need: Need) -> str:
     nodes = node_resources().values()
-    return f"Each needs {need}; the cluster's {len(nodes)} node(s) have room for {sum(map(need.slots, nodes))}, busy or free."
+    room = sum(map(need.slots, nodes))
+    return f"Each needs {need}; Ray lists {len(nodes)} node(s) with room for {room}, busy or free."
 
 
 def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:

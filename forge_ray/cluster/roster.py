@@ -119,10 +119,12 @@ class Roster:
         return self._announce_if_shunned(machine)
 
     def _on_death(self, member: Member, error: RayError) -> None:
-        if member.attempt == 0 and member.greeting and member.machine.node_id not in self.draining:
-            self._failed_to_start(member.machine, f"The worker died while warming up: {error}")
-        elif not member.greeting and not getattr(error, "preempted", False):
+        if member.attempt or getattr(error, "preempted", False):
+            return  # a group's faults are the supervisor's to judge
+        if not member.greeting:
             self._failed_to_start(None, str(error))
+        elif (node := member.machine.node_id) not in self.draining and not nodes.unreachable({node}):
+            self._failed_to_start(member.machine, f"{error}\nThe worker died while warming up.")
 
     def _failed_to_start(self, machine: Machine | None, problem: ForgeError | str) -> None:
         """Before the first step it is probably the job's fault, and afterwards the node's."""
@@ -147,5 +149,5 @@ class Roster:
     def _announce_if_shunned(self, machine: Machine) -> None:
         if machine.device not in self._announced and self.offenders.shuns(machine):
             self._announced.add(machine.device)
-            message = f"Leaving out {machine} after repeated faults, while cluster.min_workers can be met without it."
+            message = f"Leaving out {machine} after repeated faults, unless min_workers needs it."
             self._event("excluded", message, node_id=machine.node_id, device=machine.device)

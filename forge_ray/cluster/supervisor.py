@@ -44,6 +44,7 @@ class Supervisor:
         self._hold_until: float | None = None
         self._gathering_since: float | None = None
         self._suspect: Member | None = None
+        self._first_nodes: set[str] = set()
         self.stop_requested = False
 
     def next_group_size(self) -> int:
@@ -64,6 +65,7 @@ class Supervisor:
         self._attempts += 1
         self._group = Group(self._attempts, self._ready(), self._roster)
         self._hold_until = self._gathering_since = None
+        self._first_nodes = self._first_nodes or set(self._roster.node_arrivals)
         newer = self._snapshot and self._snapshot.generation.step >= self._last_save.step
         self._group.start(train_fn, self._snapshot if newer else None, self._last_save)
 
@@ -80,12 +82,9 @@ class Supervisor:
             return "running"
         self._group, self._idle_since = None, time.monotonic()
         self._chronicle.group_ended(group)
-        healthy = {member.machine.node_id for member in group.members if not member.is_gone}
-        self._snapshot, answering = self._roster.keepers.survey(group.attempt, healthy)
+        departed = self._take_stock(group, wreck.lost_nodes if wreck else set())
         if wreck:
-            self._judge(group, wreck, answering or set(nodes.node_resources()))
-        for node in set(group.node_ids) - (answering or healthy) | self._roster.draining & healthy:
-            self._growth.node_left(time.monotonic() - self._roster.node_arrivals[node], time.monotonic())
+            self._judge(group, wreck, departed)
         return "regroup"
 
     def close(self) -> None:
@@ -93,6 +92,18 @@ class Supervisor:
         self._save_snapshot()
         self._roster.pool.release()
         self._roster.keepers.retain(set())
+
+    def _take_stock(self, group: Group, lost_nodes: set[str]) -> set[str]:
+        """Find the newest snapshot that is left. Returns the group's nodes that are gone, silent or going."""
+        roster, now = self._roster, time.monotonic()
+        roster.keepers.retain(roster.keepers.actors.keys() - lost_nodes)
+        healthy = {member.machine.node_id for member in group.members if not member.is_gone}
+        self._snapshot, answering = roster.keepers.survey(group.attempt, healthy)
+        silent = roster.keepers.actors.keys() - answering - healthy
+        departed = (lost_nodes | silent | roster.draining).intersection(group.node_ids)
+        for node in departed - self._first_nodes:
+            self._growth.node_left(now - roster.node_arrivals[node], now)
+        return departed
 
     def _ready(self) -> list[Member]:
         """Newcomers on probation come only where min_workers needs them."""
@@ -195,16 +206,12 @@ class Supervisor:
             group.ask_to_leave(durably=False)
         return None
 
-    def _judge(self, group: Group, wreck: Wreck, living_nodes: set[str]) -> None:
+    def _judge(self, group: Group, wreck: Wreck, departed: set[str]) -> None:
         cause = wreck.first_cause()
         if final := next((failure.final for failure in wreck.failures.values() if failure.final), None):
             raise final
         machines = [member.machine for member in group.members]
-        preempted = {
-            rank
-            for rank in wreck.lost
-            if machines[rank].node_id not in living_nodes or machines[rank].node_id in self._roster.draining
-        }
+        preempted = {rank for rank in wreck.lost if machines[rank].node_id in departed}
         story = describe_wreck(group, wreck, preempted)
         self._chronicle.fault(group, wreck, story)
         culprits = [rank for rank in wreck.lost if rank not in preempted]

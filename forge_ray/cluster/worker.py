@@ -108,7 +108,13 @@ class TrainWorker:
             )
             attempt.abort()  # or only our neighbours in the ring would notice
         status = replace(attempt.status(), outcome=outcome)
-        attempt.close()
+        try:
+            attempt.close()
+        except (
+            Exception
+        ):  # what is left of the old group could spoil the next, so let the supervisor replace us
+            traceback.print_exc()
+            os._exit(1)
         self._status, self._attempt = status, None
         self._news.set()
 
@@ -128,7 +134,7 @@ def describe_failure(error: BaseException) -> Failure:
     kind = type(error).__name__
     return Failure(
         summary=f"{kind}: {str(error).strip().partition(chr(10))[0]}",
-        traceback="".join(traceback.format_exception(error, limit=-12)),
+        traceback="".join(traceback.format_exception(error, limit=-8)),
         time=time.time(),
         from_peer=kind.startswith("Dist") or bool(_BROKEN_CONNECTION.search(str(error))),
         final=type(error)(str(error)) if isinstance(error, ForgeError) else None,

@@ -25,10 +25,10 @@ def _figures(plan: Plan) -> Iterator[str]:
     for workers in sorted({job.cluster.min_workers, job.most_workers}):
         micro_batch = min(job.train.micro_batch or 1, -(-job.train.global_batch // workers))
         snapshots = job.checkpoint.snapshots * 2 * min(2, workers) * state_bytes(job) // workers
+        on_gpu, buffers = device_bytes(job, workers, micro_batch, "cuda"), staging_bytes(job, workers)
         yield (
-            f"estimated memory at {workers} worker(s): {_size(device_bytes(job, workers, micro_batch, 'cuda'))} "
-            f"per GPU at micro-batch {micro_batch}; per GPU on its host, {_size(staging_bytes(job, workers))} "
-            f"of buffers and {_size(snapshots)} of object store"
+            f"estimated memory at {workers} worker(s): {_size(on_gpu)} per GPU at micro-batch {micro_batch}; "
+            f"on the host, for each GPU, {_size(buffers)} of buffers and {_size(snapshots)} of object store"
         )
     if plan.earlier and plan.earlier.state() == "running":
         yield f"{plan.run} is running, so this job would be refused"

@@ -1,4 +1,9 @@
-"""Runs a job: preflight, submission, training, and an ending that is true however it comes."""
+"""Runs a job: preflight, submission, training, and an ending that is true however it comes.
+
+Ray is imported only once the cluster is chosen, because a private cluster's settings must come first.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import math
@@ -6,6 +11,7 @@ import shlex
 import time
 import uuid
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from forge_ray.checkpoint.catalog import LastSave, copy_into
 from forge_ray.cluster.connect import connected
@@ -17,6 +23,10 @@ from forge_ray.metrics.secrets import redact
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
 from forge_ray.storage import Folder
 
+if TYPE_CHECKING:
+    from forge_ray.cluster.hub import Hub
+    from forge_ray.cluster.nodes import Need
+
 TRACKER_SECONDS = 20
 # `ray job stop` kills the driver 3 s after its signal.
 HURRIED_TRACKER_SECONDS = 1.5
@@ -25,63 +35,74 @@ HURRIED_TRACKER_SECONDS = 1.5
 def train(plan: Plan, job_file: bytes | None) -> None:
     job = plan.job
     if plan.is_finished:
-        print(
-            f"{plan.run} is already finished, at step {job.train.steps}. Choose another run.name to train anew."
-        )
+        print(f"{plan.run} is already finished, at step {job.train.steps}. A new run needs a new run.name.")
         return
     record = make_record(plan, job_file)
     refuse_if_alive(plan.run, plan.earlier)
-    with connected(min_cpus=math.ceil(job.cluster.min_workers * job.cluster.cpus_per_worker)):
-        # Ray is imported only now: a private cluster's settings must come first.
-        from forge_ray.cluster.hub import Hub
-        from forge_ray.cluster.launch import launch
-        from forge_ray.cluster.nodes import preflight
-        from forge_ray.cluster.roster import Assignment
+    with contextlib.ExitStack() as stack:
+        with _probe(Folder(job.run.storage)) as probe:
+            stack.enter_context(connected(math.ceil(job.cluster.min_workers * job.cluster.cpus_per_worker)))
+            from forge_ray.cluster.nodes import preflight
 
-        shared = plan.stream.local_paths()
-        with _marked(plan) as marker:
-            need = preflight(job, [*marker, *shared])
+            need = preflight(job, [*probe, *plan.stream.local_paths()])
         submission = succeed(plan.run, plan.earlier, record)
-        with submission.renewing(), StopRequests(submission) as requests:
-            write_files(submission, plan, job_file)
-            hub = Hub.start(submission, watch_spikes=False)
-            ending: Ending = "failed"
-            reason = ""
-            try:
-                for line in [f"Run {plan.run}", *plan.stream.plan()]:
-                    hub.event("notice", line)
-                if plan.earlier and (changes := code_changes(plan.earlier.record(), record)):
-                    hub.event("code_changed", f"The code differs from the last job's: {', '.join(changes)}.")
-                if plan.fork_source:
-                    hub.event("fork", f"Forking from {record['parent']}.", parent=record["parent"])
-                    copy_into(submission, plan.fork_source)
-                shared += [submission.folder.path("submission.json")] if plan.run.is_local else []
-                last_save = LastSave(plan.first_step, time.time())
-                assignment = Assignment(job, submission, hub, need, shared, last_save)
-                ending = launch(assignment, requests.should_stop)
-                if ending == "stopped":
-                    hub.event("stop", "Stopped on request and saved. Run the same job again to resume.")
-            except Interrupted as error:
-                ending, reason = "interrupted", str(error)
-                raise
-            except Exception as error:
-                reason = str(error)
-                raise
-            finally:
-                if requests.is_hurried:
-                    _end(submission, ending, reason)
-                hub.close(ending, HURRIED_TRACKER_SECONDS if requests.is_hurried else TRACKER_SECONDS)
-                _end(submission, ending, reason)
+        stack.enter_context(submission.renewing())
+        requests = stack.enter_context(StopRequests(submission))
+        write_files(submission, plan, job_file)
+        ending = _train_and_end(plan, submission, need, requests)
     if ending == "stopped" and requests.was_signalled:
-        raise ForgeError(
-            f"Stopped by a signal before the end. See: forge-ray status {shlex.quote(plan.run.uri)}"
-        )
+        raise ForgeError(f"Stopped before the end. See: forge-ray status {shlex.quote(plan.run.uri)}")
+
+
+def _train_and_end(plan: Plan, submission: Submission, need: Need, requests: StopRequests) -> Ending:
+    from forge_ray.cluster.hub import Hub
+
+    hub = Hub.start(submission, watch_spikes=False)
+    ending: Ending = "failed"
+    reason = ""
+    try:
+        ending = _launch(plan, submission, hub, need, requests)
+    except (Interrupted, KeyboardInterrupt) as error:
+        ending, reason = "interrupted", str(error)
+        raise
+    except Exception as error:
+        reason = str(error)
+        raise
+    finally:
+        # `forge-ray stop` returns at the ending, so the trackers come first unless a kill is near.
+        if requests.is_hurried:
+            _end(submission, ending, reason)
+        hub.close(ending, HURRIED_TRACKER_SECONDS if requests.is_hurried else TRACKER_SECONDS)
+        _end(submission, ending, reason)
+    return ending
+
+
+def _launch(plan: Plan, submission: Submission, hub: Hub, need: Need, requests: StopRequests) -> Ending:
+    record = submission.record()
+    for line in [f"Run {plan.run}", *plan.stream.plan()]:
+        hub.event("notice", line)
+    if plan.earlier and (changes := code_changes(plan.earlier.record(), record)):
+        hub.event("code_changed", f"The code differs from the last job's: {', '.join(changes)}.")
+    if plan.fork_source:
+        hub.event("fork", f"Forking from {record['parent']}.", parent=record["parent"])
+        copy_into(submission, plan.fork_source)
+
+    from forge_ray.cluster.launch import launch
+    from forge_ray.cluster.roster import Assignment
+
+    shared = [submission.folder.path("submission.json")] if plan.run.is_local else []
+    last_save = LastSave(plan.first_step, time.time())
+    assignment = Assignment(plan.job, submission, hub, need, shared + plan.stream.local_paths(), last_save)
+    ending = launch(assignment, requests.should_stop)
+    if ending == "stopped":
+        hub.event("stop", "Stopped on request and saved. Run the same job again to resume.")
+    return ending
 
 
 @contextlib.contextmanager
-def _marked(plan: Plan) -> Iterator[list[str]]:
+def _probe(storage: Folder) -> Iterator[list[str]]:
     """A new file in run.storage. It proves that we can write there, and that a node sees the same folder."""
-    storage, name = Folder(plan.job.run.storage), f".probe-{uuid.uuid4().hex}"
+    name = f".probe-{uuid.uuid4().hex}"
     try:
         storage.write(name, b"")
     except OSError as error:

@@ -39,7 +39,8 @@ class Machine:
         )
 
     def __str__(self) -> str:
-        return f"{self.host} (node {self.node_id[:8]}, {self.gpu_uuid + ', ' if self.gpu_uuid else ''}pid {self.pid})"
+        parts = [f"node {self.node_id[:8]}", self.gpu_uuid, f"pid {self.pid}"]
+        return f"{self.host} ({', '.join(filter(None, parts))})"
 
 
 def state_bytes(job: Job) -> int:

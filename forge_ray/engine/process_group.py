@@ -96,7 +96,7 @@ class ProcessGroup:
 def _shut_sockets(store_port: int) -> None:
     """Nothing else frees a thread that waits in gloo.
 
-    Gloo gives its connections the group's first timeout as their receive timeout, which tells them from Ray's.
+    Gloo's connections have the group's first timeout as their receive timeout, and Ray's have none.
     """
     marks = {RENDEZVOUS.total_seconds(), dist.default_pg_timeout.total_seconds()}
     for link in Path("/proc/self/fd").iterdir():

@@ -67,10 +67,10 @@ class LocalCluster:
         accepted, reason = client.drain_node(node_id, DRAIN_NODE_REASON_PREEMPTION, "preempted", deadline_ms)
         assert accepted, reason
 
-    def processes(self, title):
+    def processes(self, title, node_id=None):
         """The living processes whose title begins so, such as ray::TrainWorker."""
         found = []
-        for node in self._cluster.list_all_nodes():
+        for node in [self.nodes[node_id]] if node_id else self._cluster.list_all_nodes():
             for process in _family(node):
                 with contextlib.suppress(psutil.Error):
                     if " ".join(process.cmdline()).startswith(title):

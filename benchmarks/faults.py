@@ -1,0 +1,289 @@
+"""forge-ray and Ray Train's documented elastic recipe through the same faults, on three one-worker nodes.
+
+usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled]
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from forge_ray.metrics.history import timeline
+from tests.support.cluster import LocalCluster
+from tests.support.jobs import start_job
+from tests.support.servers import running, wait_for
+
+NODES = 3
+NOTICE_SECONDS = 10
+CALM_SECONDS = 4
+ENDLESS = "train.steps=1000000"
+TOKENS_PER_STEP = 8 * 128
+
+
+class Step(NamedTuple):
+    number: int
+    ended: float
+    seconds: float
+    group: object
+    world_size: int
+
+
+class Ours:
+    name = "forge-ray"
+
+    def __init__(self, stack, cluster, folder, *settings):
+        defaults = [ENDLESS, "metrics.enable_mlflow=true", *settings]
+        self.job = stack.enter_context(start_job(folder, *defaults, env=cluster.env))
+
+    def latest(self):
+        status = self.job.status()
+        return status["step"], status["workers"]
+
+    def steps(self):
+        line = timeline(self.job.run)
+        sizes = {event["attempt"]: event["world_size"] for event in self.job.events("start", "regroup")}
+        columns = (line[name][line.is_step] for name in ("step", "time", "seconds", "attempt"))
+        return [
+            Step(int(n), ended, seconds, a, sizes.get(a))
+            for n, ended, seconds, a in zip(*columns, strict=True)
+        ]
+
+
+class Recipe:
+    name = "recipe"
+
+    def __init__(self, stack, cluster, folder):
+        self._log = folder / "steps.jsonl"
+        self._log.touch()
+        command = [sys.executable, Path(__file__).with_name("stock_recipe.py"), folder]
+        stack.enter_context(running(command, folder / "recipe.log", env=cluster.env))
+
+    def latest(self):
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 2000))
+            lines = log.read().split(b"\n")
+        last = json.loads(lines[-2]) if len(lines) > 2 else {"step": 0, "workers": []}
+        return last["step"], last["workers"]
+
+    def steps(self):
+        rows = map(json.loads, self._log.read_text().split("\n")[:-1])
+        return [
+            Step(r["step"], r["time"], r["seconds"], r["workers"][0]["pid"], len(r["workers"])) for r in rows
+        ]
+
+
+class Scene:
+    """One side on a cluster of its own. Faults strike the nodes in turn, oldest first."""
+
+    def __init__(self, stack, side, *settings, **node_options):
+        self.cluster = stack.enter_context(LocalCluster(NODES, **node_options))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        self.submitted = time.time()
+        self.side = side(stack, self.cluster, folder, *settings)
+        self._harmed = set()
+        self._turn = itertools.count()
+        self.until_training_on(NODES)
+
+    def until_training_on(self, count, timeout=600):
+        first_seen = {}
+
+        def is_training():
+            time.sleep(0.4)  # the cores are the workers'
+            step, workers = self.side.latest()
+            pids = frozenset(worker["pid"] for worker in workers)
+            first_seen[pids] = min(first_seen.get(pids, step), step)
+            return len(pids) == count and not pids & self._harmed and step > first_seen[pids]
+
+        wait_for(is_training, f"{self.side.name} to train on {count}", timeout)
+
+    def _harm(self, node_id):
+        """The node's worker. In the soak there may be none, while the recipe is still starting one."""
+        pids = [worker["pid"] for worker in self.side.latest()[1] if worker["node_id"] == node_id]
+        self._harmed.update(pids)
+        return pids
+
+    def _oldest(self):
+        self._harm(node_id := next(iter(self.cluster.nodes)))
+        return node_id
+
+    def _signal_a_worker(self, number):
+        for pid in self._harm(list(self.cluster.nodes)[next(self._turn) % len(self.cluster.nodes)]):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def worker_killed(self):
+        self._signal_a_worker(signal.SIGKILL)
+
+    def worker_frozen(self):
+        self._signal_a_worker(signal.SIGSTOP)
+
+    def node_killed(self):
+        self.cluster.kill_node(self._oldest())
+
+    def node_drained(self):
+        self.cluster.drain_node(node_id := self._oldest(), NOTICE_SECONDS)
+        time.sleep(NOTICE_SECONDS)
+        self.cluster.kill_node(node_id)
+
+    def node_joins(self):
+        self.cluster.add_node()
+
+    def node_silent(self):
+        self.cluster.freeze_node(node_id := self._oldest())
+        self.until_training_on(NODES - 1)
+        self.cluster.kill_node(node_id)
+
+
+CYCLE = [Scene.worker_killed, Scene.node_drained, Scene.node_joins, Scene.node_killed, Scene.node_joins]
+# The recipe waits out a 10-minute health check for these, so only our side takes them.
+FREEZES = [Scene.worker_frozen, Scene.node_silent, Scene.node_joins]
+
+
+def kept(steps):
+    result = []
+    for step in steps:
+        while result and result[-1].number >= step.number:
+            result.pop()
+        result.append(step)
+    return result
+
+
+def cost(steps, began, ended):
+    """Every regroup that a fault leads to counts, so a killed worker's includes its replacement's joining."""
+    idle = redone = 0
+    for index, (before, after) in enumerate(itertools.pairwise(steps)):
+        if before.group != after.group and began < after.ended < ended:
+            idle += after.ended - before.ended
+            redone += sum(step.seconds for step in kept(steps[: index + 1]) if step.number >= after.number)
+    in_use = next(
+        (step.ended - began for step in steps if step.ended > began and step.world_size == NODES), 0
+    )
+    return idle, redone, in_use
+
+
+def single(options):
+    costs = defaultdict(list)
+    for side, faults in ((Ours, CYCLE + FREEZES), (Recipe, CYCLE)):
+        with contextlib.ExitStack() as stack:
+            scene, spans = Scene(stack, side), []
+            for number, fault in enumerate(faults * options.rounds):
+                time.sleep(CALM_SECONDS + number % 7 * 0.37)  # at no fixed distance from a save
+                began = time.time()
+                fault(scene)
+                scene.until_training_on(len(scene.cluster.nodes))
+                spans.append((fault.__name__, began, time.time()))
+            steps = scene.side.steps()
+        print(f"{side.name}: first step {steps[0].ended - scene.submitted:.1f} s after the start", flush=True)
+        for name, began, ended in spans:
+            costs[name, side].append(cost(steps, began, ended))
+    print("\nmedians: seconds without a step, and seconds of work redone")
+    for name in dict.fromkeys(fault.__name__ for fault in CYCLE + FREEZES):
+        idle, redone, in_use = np.median(costs[name, Ours], axis=0)
+        line = f"{name:14} forge-ray {idle:5.1f} s, {redone:.1f} s redone"
+        if costs[name, Recipe]:
+            their_idle, their_redone, their_use = np.median(costs[name, Recipe], axis=0)
+            line += f" | recipe {their_idle:5.1f} s, {their_redone:.1f} s redone | 1/{their_idle / idle:.0f}"
+            line += f" | in use after {in_use:.1f} s and {their_use:.1f} s" if name == "node_joins" else ""
+        print(line, flush=True)
+
+
+def soak(options):
+    tokens = {}
+    for side in (Ours, Recipe):
+        with contextlib.ExitStack() as stack:
+            scene = Scene(stack, side)
+            began = time.time()
+            for number, fault in zip(range(options.seconds // 30), itertools.cycle(CYCLE)):
+                time.sleep(max(0, began + 15 + 30 * number - time.time()))
+                fault(scene)
+            time.sleep(max(0, began + options.seconds - time.time()))
+            time.sleep(2)  # for the journal
+            steps = [step for step in kept(scene.side.steps()) if 0 < step.ended - began <= options.seconds]
+            if side is Ours and options.report:
+                from forge_ray.commands.report import report
+
+                report(scene.side.job.run, options.report)
+        tokens[side] = len(steps) * TOKENS_PER_STEP
+        goodput = sum(step.seconds for step in steps) / options.seconds
+        print(
+            f"{side.name}: {tokens[side]:,} tokens kept in {options.seconds} s, goodput {goodput:.1%}",
+            flush=True,
+        )
+    print(f"ratio {tokens[Ours] / max(1, tokens[Recipe]):.1f}")
+
+
+def overhead(_):
+    """Steps that overlap a save against those that do not, within one run."""
+    large = [
+        "model.dim=768",
+        "model.n_layers=16",
+        "model.n_heads=12",
+        "model.n_kv_heads=4",
+        "model.ffn_dim=2048",
+    ]
+    for name, seconds, overlap, settings in (("tiny", 60, 0.2, []), ("100M", 270, 6, large)):
+        # Checkpoints come more often than the default 600 s, so that one falls within the measurement.
+        settings = [*settings, "metrics.log_interval=1", "metrics.enable_mlflow=false"]
+        with contextlib.ExitStack() as stack:
+            often = f"checkpoint.every_seconds={seconds * 0.6}"
+            scene = Scene(stack, Ours, *settings, often, object_store_memory=2500 * 2**20)
+            time.sleep(seconds)
+            line = timeline(scene.side.job.run, ["time/checkpoint_sec"])
+            durable = [event["time"] - event["seconds"] for event in scene.side.job.events("checkpoint")]
+        ended, length, stall = (
+            line[each][line.is_step] for each in ("time", "seconds", "time/checkpoint_sec")
+        )
+        saves = (ended - length)[stall > 2e-4]
+        overlaps = ((ended[:, None] > saves) & ((ended - length)[:, None] < saves + overlap)).any(axis=1)
+        counted = ended > saves[0] + overlap + np.median(length)  # after the group's start and first snapshot
+        share = 1 - length[counted & ~overlaps].mean() / length[counted].mean()
+        snapshots = [each for each in saves if not any(abs(each - other) < overlap / 2 for other in durable)]
+        print(
+            f"{name}: {len(snapshots) - 1} snapshots and {len(durable)} checkpoint(s) in {seconds} s "
+            f"cost {share:.1%}; "
+            f"step {statistics.median(length):.3f} s; longest stall {stall[counted].max():.3f} s; "
+            f"work at risk {np.diff(snapshots)[-3:].max():.1f} s",
+            flush=True,
+        )
+
+
+def compiled(_):
+    with contextlib.ExitStack() as stack:
+        os.environ["TORCH_TRACE"] = traces = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.callback(os.environ.pop, "TORCH_TRACE")
+        scene = Scene(stack, Ours, "train.compile=true")
+
+        def compilations():
+            return sum(file.read_text().count('"dynamo_start"') for file in Path(traces).iterdir())
+
+        before, began = compilations(), time.time()
+        for count in (2, 1):
+            scene.node_killed()
+            scene.until_training_on(count)
+        idle = cost(scene.side.steps(), began, time.time())[0]
+        print(f"{before} compilations at the start, {compilations() - before} in two regroups ({idle:.1f} s)")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (single, soak, overhead, compiled)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=600, help="of the soak")
+    parser.add_argument("--report", type=Path, help="where to write our soak's report")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        parts[part](arguments)

@@ -1,0 +1,133 @@
+"""The README's commands: a job file on a private cluster, and through `ray job submit`."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from forge_ray.metrics.history import history
+from forge_ray.runs import latest_submission
+from forge_ray.storage import Folder
+from tests.support.jobs import forge_ray, start_job
+from tests.support.servers import CHECKOUT, free_port, is_listening, missing, program, running, wait_for
+
+SMALL = "model.dim=64 model.n_layers=2 model.n_heads=4 model.n_kv_heads=2 model.ffn_dim=128 data.seq_len=64"
+SHORT = "train.steps=20 train.global_batch=4 optimizer.warmup_steps=2 optimizer.lr=3e-3 eval.sequences=4"
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_private_cluster_listens_on_loopback_only_and_is_gone_at_exit(tmp_path):
+    ours = ("RAY_ADDRESS", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME")
+    env = {name: value for name, value in os.environ.items() if name not in ours}
+    settings = ["cluster.min_workers=2", "train.steps=1000000", "metrics.enable_mlflow=true"]
+    with start_job(tmp_path, *settings, env=env, command=[sys.executable, "jobs/tiny.py"]) as job:
+        job.training_on(2, steps=40)
+        family = psutil.Process(job.process.pid).children(recursive=True)
+        pids = {process.pid for process in family}
+        listening = [
+            each for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in pids
+        ]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}, listening
+        assert "stopped" in forge_ray("stop", job.run).stdout
+        job.ends()
+        wait_for(lambda: not any(map(is_alive, family)), "the cluster to go")
+    losses = list(job.losses().values())
+    assert losses[-1] < losses[0] - 1
+    assert "mlflow ui --backend-store-uri" in job.log.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def ray_cli(tmp_path_factory):
+    folder, ports = tmp_path_factory.mktemp("head"), (free_port(), free_port())
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+        "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{ports[1]}",
+    }
+
+    def ray(*arguments):
+        return subprocess.run(
+            [program("ray"), *arguments], env=env, cwd=CHECKOUT, capture_output=True, text=True
+        )
+
+    head = [program("ray"), "start", "--head", "--block", "--num-cpus=2", f"--port={ports[0]}"]
+    with running(
+        [*head, f"--dashboard-port={ports[1]}"], folder / "head.log", env=env, cwd=CHECKOUT
+    ) as process:
+        wait_for(
+            lambda: is_listening(ports[1]) and "Ray runtime started" in (folder / "head.log").read_text(),
+            "Ray",
+        )
+        yield ray
+        for child in psutil.Process(process.pid).children(recursive=True):
+            if is_alive(child):
+                child.kill()
+
+
+@pytest.fixture(scope="module")
+def real_text(tmp_path_factory):
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(try_to_load_from_cache("openai-community/gpt2", "tokenizer.json"), str):
+        missing("needs the GPT-2 tokenizer: hf download openai-community/gpt2 tokenizer.json")
+    folder = tmp_path_factory.mktemp("text")
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py"))
+    (folder / "text.jsonl").write_text(
+        "".join(json.dumps({"text": each.read_text()}) + "\n" for each in sources)
+    )
+    done = forge_ray(
+        "prepare", folder / "text.jsonl", "--output", folder / "data", "--tokenizer", "openai-community/gpt2"
+    )
+    assert done.returncode == 0, done.stderr
+    return folder / "data"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [["--working-dir", ".", "--", "python", "jobs/llama_1b.py"], ["jobs/llama_1b.py"]],
+    ids=["uploaded", "in place"],
+)
+def test_ray_job_submit_trains_in_bf16_and_compiled(ray_cli, real_text, tmp_path, form):
+    settings = f"{SMALL} {SHORT} train.dtype=bfloat16 cluster.max_workers=1".split()
+    result = ray_cli("job", "submit", *form, *settings, f"data.path={real_text}", f"run.storage={tmp_path}")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "succeeded" in result.stdout
+    first, last = history(Folder(tmp_path / "llama-1b"))
+    assert last["train/loss"] < first["train/loss"]
+    assert 0 < last["smoothed/mfu"] < 1
+    assert result.stdout.count("step 20/20") == 1
+    assert "wandb sync" in result.stdout
+
+
+def test_ray_job_stop_leaves_a_resumable_run_and_no_actors(ray_cli, tmp_path):
+    job = ["jobs/tiny.py", f"run.storage={tmp_path}", "train.steps=1000000", "checkpoint.every_steps=10"]
+    assert ray_cli("job", "submit", "--no-wait", "--submission-id=endless", "--", *job).returncode == 0
+    run = Folder(tmp_path / "tiny")
+    wait_for(lambda: len((run / "checkpoints").names()) > 1, "checkpoints")
+    assert ray_cli("job", "stop", "endless").returncode == 0
+    assert latest_submission(run).ending()["state"] in ("stopped", "interrupted")
+    assert "would resume" in forge_ray("train", f"{run}/config.toml", "--dry-run").stdout
+    wait_for(
+        lambda: (
+            json.loads(
+                ray_cli("list", "actors", "-f", "state=ALIVE", "--format=json").stdout.replace(
+                    "No resource in the cluster", "[]"
+                )
+            )
+            == []
+        ),
+        "no actors",
+        60,
+    )

@@ -1,0 +1,161 @@
+"""Whole runs through the commands that users type, on a real cluster."""
+
+import itertools
+import json
+import random
+import re
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from forge_ray.checkpoint.catalog import find
+from forge_ray.checkpoint.reader import Reader
+from forge_ray.runs import latest_submission
+from tests.support.cluster import LocalCluster
+from tests.support.jobs import FORGE_RAY, forge_ray, json_lines, start_job
+from tests.support.reference import transformers_losses
+
+THIRTY = ["train.steps=30", "train.dtype=float32", "optimizer.lr=1e-3", "optimizer.warmup_steps=5"]
+
+
+def on(workers):
+    return [f"cluster.min_workers={workers}", f"cluster.max_workers={workers}"]
+
+
+@pytest.fixture(scope="module")
+def env():
+    with LocalCluster(1, num_cpus=3) as cluster:
+        yield cluster.env
+
+
+def finished(storage, env, *settings, **options):
+    with start_job(storage, *settings, env=env, **options) as job:
+        job.ends()
+    return job
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder.uri).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory, env):
+    settings = [
+        *on(2),
+        "train.micro_batch=3",
+        "checkpoint.keep=1",
+        "checkpoint.keep_every=10",
+        "metrics.log_interval=5",
+    ]
+    return finished(tmp_path_factory.mktemp("runs"), env, *THIRTY, *settings)
+
+
+def test_two_workers_give_the_losses_of_a_plain_transformers_loop(parent):
+    assert parent.losses() == pytest.approx(
+        transformers_losses(latest_submission(parent.run).job()), abs=1e-4
+    )
+    assert parent.saved_steps() == [10, 20, 30]
+
+
+def test_the_rate_is_tokens_over_wall_time_with_accumulation(parent):
+    rows = json_lines(forge_ray("history", parent.run).stdout)
+    assert [row["step"] for row in rows] == [5, 10, 15, 20, 25, 30]
+    for before, row in itertools.pairwise(rows):
+        assert row["train/tokens_per_sec"] == pytest.approx(
+            5 * 8 * 128 / (row["time"] - before["time"]), rel=0.01
+        )
+
+
+def test_a_finished_run_does_nothing(parent):
+    before = files(parent.run)
+    again = forge_ray("train", f"{parent.run}/config.toml")
+    assert (again.returncode, "already finished" in again.stdout) == (0, True)
+    assert files(parent.run) == before
+
+
+def test_config_toml_alone_gives_the_same_losses_through_a_kill_and_another_worker_count(
+    parent, env, tmp_path
+):
+    command = [*FORGE_RAY, "train", f"{parent.run}/config.toml"]
+    # The whole batch is evaluated slowly after step 12, which leaves time for the kill.
+    slow = ["train.micro_batch=1", "eval.every_steps=12", "eval.sequences=2000", "checkpoint.every_steps=4"]
+    with start_job(tmp_path, *on(3), *slow, env=env, command=command) as job:
+        job.until(job.saved_steps, "a checkpoint")
+        job.process.send_signal(signal.SIGKILL)
+        job.ends(-signal.SIGKILL)
+    resumed = finished(tmp_path, env, *on(1), "train.micro_batch=8", command=command)
+    restore = resumed.events("restore")[-1]
+    assert (restore["source"], restore["world_size"]) == ("checkpoint", 1)
+    assert 0 < restore["step"] < 30
+    assert resumed.losses() == pytest.approx(parent.losses(), abs=1e-4)
+
+
+def test_forks_continue_from_their_parent_and_leave_it_alone(parent, env, tmp_path):
+    before, theirs = files(parent.run), parent.losses()
+    same = finished(tmp_path, env, f"run.fork_from={parent.run}@20", name="same")
+    assert same.losses() == {step: loss for step, loss in theirs.items() if step > 20}
+    assert json.loads(forge_ray("status", same.run, "--json").stdout)["parent"] == f"{parent.run}@20"
+    assert files(parent.run) == before
+
+    copy = shutil.copytree(parent.run.uri, tmp_path / "copy")
+    with start_job(
+        tmp_path, f"run.fork_from={copy}@20", "optimizer.lr=1e-2", env=env, name="faster"
+    ) as faster:
+        faster.until(faster.saved_steps, "the fork has its own copy")
+        shutil.rmtree(copy)
+        faster.ends()
+    assert faster.losses()[21] == theirs[21]
+    assert abs(faster.losses()[23] - theirs[23]) > 1e-3
+
+
+def test_the_printed_commands_find_planted_garbage_and_give_a_run_without_the_spike(env, tmp_path):
+    draw = random.Random(0)
+    words = ["alpha", "beta", "gamma", "delta"]
+    documents = [" ".join(draw.choices(words, k=60)) for _ in range(450)]
+    documents.append("GARBAGE".join("".join(draw.choices("#$%&*0123456789QXZJ", k=20)) for _ in range(4)))
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    data = tmp_path / "data"
+    assert (
+        forge_ray("prepare", tmp_path / "text.jsonl", "--output", data, "--tokenizer", "bytes").returncode
+        == 0
+    )
+    settings = [
+        f"data.path={data}",
+        "train.steps=140",
+        "checkpoint.every_steps=10",
+        "checkpoint.keep=1",
+        *on(1),
+    ]
+    spiky = finished(tmp_path, env, *settings)
+
+    spike = spiky.events("spike")[0]
+    read, fork = re.findall(r"forge-ray (.*)", spike["message"])
+    assert spike["message"] in spiky.log
+    assert "GARBAGE" in forge_ray(*shlex.split(read)).stdout
+    name = re.search(r"run.name=(\S+)", fork)[1]
+    calm = finished(tmp_path, env, command=[*FORGE_RAY, *shlex.split(fork)], name=name)
+    assert spike["step"] not in calm.losses()
+    assert (
+        max(loss for step, loss in calm.losses().items() if step > spike["step"])
+        < (spike["loss"] + spike["usual"]) / 2
+    )
+    assert calm.events("spike") == []
+
+
+def test_a_run_that_diverges_stops_with_its_steps_and_saves_nothing_broken(env, tmp_path):
+    wild = [
+        "optimizer.lr=1e30",
+        "optimizer.warmup_steps=0",
+        "optimizer.weight_decay=0",
+        "checkpoint.every_steps=1",
+    ]
+    with start_job(tmp_path, *on(2), *wild, env=env) as job:
+        job.ends(code=1)
+    assert re.search(r"error: .*not finite in steps \d+ to \d+ \(samples \d+ to \d+\)", job.log)
+    assert "Traceback" not in job.log
+    assert len(job.events("skipped_step")) == 5
+    reader = Reader(find(job.run).source())
+    assert all(reader.read(name).isfinite().all() for name in reader.shapes)
