@@ -104,9 +104,7 @@ def main() -> None:
             _, tenth_seconds, tenth_peak = ours("a tenth", files[: len(files) // 10], tokenizer)
             rate, seconds, peak = ours(f"all {len(files)} files", files, tokenizer)
             ours("all in one file", [single], tokenizer)
-            print(
-                f"  10x the corpus: {seconds / tenth_seconds:.1f}x the time, {peak / tenth_peak:.2f}x the memory"
-            )
+            print(f"  10x the corpus: time {seconds / tenth_seconds:.1f}x, memory {peak / tenth_peak:.2f}x")
             if arguments.peer_python:
                 share = files[: max(CORES, round(len(files) * arguments.peer_share))]
                 print(f"  {rate / peer(arguments.peer_python, share, tokenizer):.1f}x datatrove's rate")

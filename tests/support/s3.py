@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import shutil
 import socket
-import tempfile
 from unittest import mock
 
 import pytest
@@ -32,7 +32,7 @@ class S3Server:
 
     def start(self):
         # Given its old state, the master waits 15 s for an election. The volumes tell it all it needs.
-        state = tempfile.mkdtemp(dir=self._folder)
+        shutil.rmtree(self._folder / f"m{self._ports['-master.port']}", ignore_errors=True)
         command = [
             *(
                 program("weed"),
@@ -43,7 +43,7 @@ class S3Server:
                 "-ip.bind=127.0.0.1",
             ),
             *("-volume.max=100", "-master.volumeSizeLimitMB=1024", "-volume.preStopSeconds=0"),
-            *(f"-master.dir={state}", "-master.telemetry=false", "-s3.port.iceberg=0"),
+            *("-master.telemetry=false", "-s3.port.iceberg=0"),
             *(f"{flag}={port}" for flag, port in self._ports.items()),
         ]
         log = self._folder / "weed.log"

@@ -127,9 +127,11 @@ class FastEncoder:
         return tuple(avoid)
 
     def _is_trusted(self, character: str) -> bool:
-        name = unicodedata.name(character, "")
+        # The libraries know different editions of Unicode, so newer letters, marks and digits are out.
+        is_known = unicodedata.ucd_3_2_0.category(character).startswith(TRUSTED_CATEGORIES)
+        is_symbol = unicodedata.category(character).startswith("S")
         return (
-            unicodedata.category(character).startswith(TRUSTED_CATEGORIES)
-            and not (" LATIN " in name and unicodedata.category(character) == "So")  # such as Ⓐ
+            (is_known or is_symbol)
+            and not (is_symbol and " LATIN " in unicodedata.name(character, ""))  # to tokie, Ⓐ is a letter
             and self._lacking.isdisjoint(self._spell(character)[0][0])
         )

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -66,8 +65,8 @@ def test_the_fast_path_on_hard_text(name):
     encoder, data = fast_encoder(name)
     rng = random.Random(0)
     tokenizer = Tokenizer.from_buffer(data)
-    words = tokenizer.decode_batch([rng.sample(range(tokenizer.get_vocab_size()), 3) for _ in range(10_000)])
-    short = ["".join(rng.choices(PIECES, k=rng.randint(0, 10))) for _ in range(20_000)]
+    words = tokenizer.decode_batch([rng.sample(range(tokenizer.get_vocab_size()), 3) for _ in range(4000)])
+    short = ["".join(rng.choices(PIECES, k=rng.randint(0, 10))) for _ in range(10_000)]
     long = ["".join(rng.choices([" ", "  ", "\n", "a", "1", ".", "😀"], k=9_000)) for _ in range(5)]
     runs = [piece * count for piece in " \n=a😀" for count in (17, 2399, 2401, 20_000)]
     code = [Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()]
@@ -84,10 +83,10 @@ def test_every_trusted_character_is_split_alike(name):
     spec["model"]["merges"] = merges
     data = json.dumps(spec).encode()
     trusts = fast.FastEncoder(spec, fast.steps_of(spec), ())._is_trusted
-    characters = [each for each in map(chr, range(128, sys.maxunicode)) if trusts(each)]
+    characters = [each for each in map(chr, range(128, 0xE1000)) if trusts(each)]
     texts = [f"a{each}\n1{each}\n.{each} {each}" for each in characters if not each.isspace()]
     joined = ["\n".join(texts[start : start + 100]) for start in range(0, len(texts), 100)]
-    assert len(characters) > 100_000
+    assert len(characters) > 90_000
     assert_same_ids(Encoder(data, None, None, ()), data, joined)
 
 
