@@ -13,16 +13,17 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from forge_ray import runs
 from forge_ray.cluster.gauges import Gauges
 from forge_ray.metrics.lines import event_line
-from forge_ray.metrics.reports import Batch, Event, make_event
+from forge_ray.metrics.reports import Batch, Event, Receipt, make_event, send_interval
 from forge_ray.metrics.trackers.process import TrackerProcess
 
-GAUGE_SECONDS = 2.0
+LONGEST_GAUGE_SECONDS = 8.0  # Ray exports every 10 s, and forgets what was not set again
 REMEMBERED_LINES = 10_000
+MOST_OPEN_CALLS = 100_000
 
 
-# A call returns only once its input is in the journal, and Ray repeats the calls that a crash cut short.
-# So the senders hold all that a restarted hub needs.
-@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1, max_concurrency=100_000)
+# Senders hold all that a restarted hub needs: ranks repeat the steps that have no receipt, and Ray repeats
+# the calls that a crash cut short. An event's call ends only once the event is in the journal.
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
 class MetricsHub:
     def __init__(self, submission: runs.Submission, watch_spikes: bool) -> None:
         from forge_ray.metrics.collector import Collector  # only this process needs Parquet
@@ -43,8 +44,8 @@ class MetricsHub:
     def __repr__(self) -> str:
         return f"MetricsHub({getattr(self, '_name', '')})"
 
-    async def receive(self, batch: Batch) -> None:
-        await asyncio.wrap_future(self._collector.receive(batch))
+    async def receive(self, batch: Batch) -> Receipt:
+        return await asyncio.wrap_future(self._collector.receive(batch))
 
     async def event(self, event: Event) -> None:
         await asyncio.wrap_future(self._collector.event(event))
@@ -72,8 +73,8 @@ class MetricsHub:
     def _keep_publishing(self) -> None:
         gauges = Gauges(self._name)
         while True:
-            gauges.publish(self._collector.summary())
-            time.sleep(GAUGE_SECONDS)
+            gauges.publish(summary := self._collector.summary())
+            time.sleep(min(max(1, send_interval(len(summary["workers"]))), LONGEST_GAUGE_SECONDS))
 
 
 class Hub:
@@ -89,7 +90,12 @@ class Hub:
     @classmethod
     def start(cls, submission: runs.Submission, *, watch_spikes: bool = True) -> Self:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = MetricsHub.options(name=f"metrics-hub-{submission.id}", scheduling_strategy=here)  # type: ignore[attr-defined]
+        options = MetricsHub.options(
+            name=f"metrics-hub-{submission.id}",
+            scheduling_strategy=here,
+            max_concurrency=MOST_OPEN_CALLS,
+            enable_task_events=False,
+        )  # type: ignore[attr-defined]
         hub = cls(options.remote(submission, watch_spikes), submission.job().metrics.peak_tflops)
         hub._driver = _Driver(hub._actor, submission)
         return hub
@@ -100,6 +106,7 @@ class Hub:
     def event(self, kind: str, message: str, **fields: Any) -> None:
         """Print, journal and forward an event. Never waits or raises."""
         with contextlib.suppress(Exception):
+            fields = {f"{name}_" if name in ("id", "time") else name: fields[name] for name in fields}
             event = make_event(kind, message, **fields)
             stored = self._actor.event.remote(event)
             if self._driver:

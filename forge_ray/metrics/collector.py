@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,19 +22,19 @@ from forge_ray.metrics.history import restored_step
 from forge_ray.metrics.join import Joined, Joiner
 from forge_ray.metrics.journal import BOOKKEEPING, Journal, Record
 from forge_ray.metrics.recover import recover
-from forge_ray.metrics.reports import Batch, Event, Place, make_event, send_interval
+from forge_ray.metrics.reports import Batch, Event, Place, Receipt, make_event, send_interval
 from forge_ray.metrics.spikes import SpikeDetector
 from forge_ray.metrics.summary import latest_summary, planned_steps, write_summary
 from forge_ray.runs import Submission
 
 TICK_SECONDS = 0.1
 WRITE_SECONDS = 1.0
-STORAGE_STALL_SECONDS = 5.0
+MOST_UNWRITTEN = 100_000
 RECENT_EVENTS = 20
 
 
 class Collector:
-    """Futures end once their input is stored, so senders know what to send again after a crash.
+    """The future of an event or an urgent batch ends once it is stored; any other batch's ends at once.
 
     `say(key, line)` gets the log's lines. After a restart, a line may come again under the same key.
     """
@@ -61,7 +62,7 @@ class Collector:
         self._arrivals = itertools.count()
         self._hurry_for = self._stored
         self._clock = 0.0
-        self._stored_at = time.monotonic()
+        self._id = uuid.uuid4().hex
         self._lock = threading.RLock()
         self._write_now, self._closing, self._closed = threading.Event(), threading.Event(), threading.Event()
         threading.Thread(target=self._keep_joining, name="join", daemon=True).start()
@@ -75,8 +76,9 @@ class Collector:
             if attempt >= self._joiner.done[0]:
                 self._meet(batch)
             last = (attempt, max(report.number for report in batch.steps)) if batch.steps else self._stored
-            if last <= self._stored:
-                stored.set_result(None)
+            # Thousands of open calls are costly, so only urgency or a long storage outage holds one open.
+            if last <= self._stored or not (batch.urgent or self._is_backed_up()):
+                stored.set_result(Receipt(self._id, self._stored))
                 return stored
             heapq.heappush(self._waiting, (last, next(self._arrivals), stored))
             if batch.urgent:
@@ -119,6 +121,9 @@ class Collector:
             self._write_now.set()
         return self._closed.wait(timeout)
 
+    def _is_backed_up(self) -> bool:
+        return len(self._unwritten) > MOST_UNWRITTEN
+
     def _meet(self, batch: Batch) -> None:
         worker, group = batch.worker, self._groups[batch.worker.attempt]
         is_new = worker.rank not in group.workers
@@ -134,8 +139,8 @@ class Collector:
     def _keep_joining(self) -> None:
         while not self._closing.wait(TICK_SECONDS):
             with self._lock:
-                # Ranks hold back their reports while storage is down: that time is not held against them.
-                if time.monotonic() - self._stored_at < STORAGE_STALL_SECONDS:
+                # Ranks hold back their reports during a backlog: that time is not held against them.
+                if not self._is_backed_up():
                     self._clock += TICK_SECONDS
                 self._join(self._clock)
 
@@ -160,7 +165,7 @@ class Collector:
         step, loss = record["step"], record.get("train/loss")
         if self._spikes and loss is not None and (level := self._spikes.see(step, loss)) is not None:
             message = f"the loss rose to {loss:.3f} at step {step}, from about {level:.3f}"
-            self._note(f"spike-{attempt}-{step}", "spike", message, step=step)
+            self._note(f"spike-{attempt}-{step}", "spike", message, step=step, time=record["time"])
         if (rank := record.get("cluster/slowest_rank")) is not None:
             slower, host = record["cluster/straggler_ratio"] - 1, group.workers[rank].host
             message = f"rank {rank} on {host} computes {slower:.0%} longer than the others"
@@ -214,14 +219,14 @@ class Collector:
             journal.append(records)
         with self._lock:
             del self._unwritten[: len(records)]
-            self._stored, self._stored_at = through, time.monotonic()
+            self._stored = through
             done = self._waiting_for_next_write[:waiting]
             del self._waiting_for_next_write[:waiting]
             while self._waiting and self._waiting[0][0] <= through:
                 done.append(heapq.heappop(self._waiting)[2])
         for future in done:
             if future.set_running_or_notify_cancel():
-                future.set_result(None)
+                future.set_result(Receipt(self._id, through))
 
 
 def _restores(event: Event) -> bool:

@@ -85,4 +85,5 @@ class Group:
         kinds = Counter((worker.device, worker.peak_source) for worker in self.workers.values())
         listed = ", ".join(f"{count} x {device}" for (device, _), count in kinds.items())
         sources = ", ".join(sorted({source for _, source in kinds}))
-        return f"{listed}; peak {self.peak_tflops():,.4g} TFLOP/s in all ({sources})"
+        peak = self.peak_tflops() or 0
+        return f"{listed}; peak {peak:{',.0f' if peak >= 100 else '.3g'}} TFLOP/s in all ({sources})"

@@ -11,27 +11,30 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from forge_ray.metrics.reports import Batch, StepReport, Worker, send_interval
+from forge_ray.metrics.lines import printable
+from forge_ray.metrics.reports import Batch, Receipt, StepReport, Worker, send_interval
 
 # While the hub or storage is down, a rank keeps this many steps and then forgets the oldest.
-MOST_UNSENT_STEPS = 100_000
-MOST_UNSTORED_SECONDS = 30
+MOST_HELD_STEPS = 100_000
+MOST_OPEN_CALLS = 64
 SAMPLE_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0
 LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
 
 
 class Reporter:
-    """`send` delivers a batch, again if need be, and its future ends once the batch is in the journal."""
+    """Holds each report until a receipt from `send` says that it is in the journal."""
 
     def __init__(
-        self, worker: Worker, send: Callable[[Batch], Future], sample: Callable[[], dict[str, float]]
+        self, worker: Worker, send: Callable[[Batch], Future[Receipt]], sample: Callable[[], dict[str, float]]
     ) -> None:
         self._worker, self._send, self._sample = worker, send, sample
         self._numbers = itertools.count()
-        self._unsent: deque[tuple] = deque(maxlen=MOST_UNSENT_STEPS)
-        self._unstored: list[Future] = []
-        self._last_step: StepReport | None = None
+        self._unsent: deque[tuple] = deque(maxlen=MOST_HELD_STEPS)
+        self._unstored: deque[StepReport] = deque(maxlen=MOST_HELD_STEPS)
+        self._answers: list[Future[Receipt]] = []
+        self._hub_id: str | None = None
+        self._must_repeat = False
         self._last_ended = time.time()
         self._sampled = self._sent = -math.inf
         self._sending = threading.Lock()
@@ -84,52 +87,60 @@ class Reporter:
         if not self._sending.acquire(timeout=timeout):
             return False
         try:
-            self._send_unsent(urgent=True)
-            unstored = list(self._unstored)
+            try:
+                answer = self._send_steps(urgent=True)
+            finally:
+                self._sending.release()
+            answer.result(max(0, deadline - time.monotonic()))
         except Exception:
             return False
-        finally:
-            self._sending.release()
-        done, waiting = concurrent.futures.wait(unstored, max(0, deadline - time.monotonic()))
-        return not waiting and not any(future.exception() for future in done)
+        return True
 
     def close(self, timeout: float = 5) -> None:
-        """With no timeout this returns at once, and what is unsent follows in the background."""
+        """With no timeout this returns at once, and what is not stored yet follows in the background."""
         self._closed.set()
         if timeout:
             deadline = time.monotonic() + timeout
             self._thread.join(timeout)
-            concurrent.futures.wait(self._unstored, max(0, deadline - time.monotonic()))
+            concurrent.futures.wait(self._answers, max(0, deadline - time.monotonic()))
 
     def _keep_sending(self) -> None:
-        interval = send_interval(self._worker.world_size)
         closing = False
         while True:
             # Watching never ends a run, not even when the hub is gone for good.
             with self._sending, contextlib.suppress(Exception):
-                self._unstored = [future for future in self._unstored if not future.done()]
-                has_room = len(self._unstored) < max(4, MOST_UNSTORED_SECONDS / interval)
-                is_due = self._unsent or time.monotonic() - self._sent > HEARTBEAT_SECONDS
-                if closing or (has_room and is_due):
-                    self._send_unsent(urgent=closing)
+                self._read_receipts()
+                is_due = self._unsent or self._unstored or time.monotonic() - self._sent > HEARTBEAT_SECONDS
+                if closing or (is_due and len(self._answers) < MOST_OPEN_CALLS):
+                    self._send_steps(urgent=closing)
             if closing:
                 return
-            closing = self._closed.wait(interval)
+            closing = self._closed.wait(send_interval(self._worker.world_size))
 
-    def _send_unsent(self, urgent: bool) -> None:
+    def _read_receipts(self) -> None:
+        for answer in [each for each in self._answers if each.done()]:
+            self._answers.remove(answer)
+            receipt = None if answer.exception() else answer.result()
+            if receipt is None or self._hub_id not in (None, receipt.hub_id):
+                self._must_repeat = True
+            if receipt:
+                self._hub_id = receipt.hub_id
+                while self._unstored and (self._worker.attempt, self._unstored[0].number) <= receipt.stored:
+                    self._unstored.popleft()
+
+    def _send_steps(self, urgent: bool) -> Future[Receipt]:
         steps = [report for _ in range(len(self._unsent)) if (report := _plain(self._unsent.popleft()))]
-        if urgent and not steps and self._last_step:
-            steps = [self._last_step]  # a repeat, which names the step to hurry for
-        # The first steps allocate most of the memory, so the sample before them does not count.
-        is_stale = self._last_step is None or time.monotonic() - self._sampled > SAMPLE_SECONDS
-        self._last_step = steps[-1] if steps else self._last_step
-        self._sent = time.monotonic()
-        sample = {}
-        if is_stale:
-            self._sampled = self._sent
+        self._unstored += steps
+        if urgent or self._must_repeat:  # an urgent batch stands alone, in case the hub restarts meanwhile
+            steps, self._must_repeat = list(self._unstored), False
+        self._sent, sample = time.monotonic(), {}
+        if self._sent - self._sampled > SAMPLE_SECONDS:
+            if steps or self._sampled > -math.inf:  # the first step allocates most, so it is sampled at once
+                self._sampled = self._sent
             with contextlib.suppress(Exception):  # a failing device must not take the steps with it
                 sample = self._sample()
-        self._unstored.append(self._send(Batch(self._worker, steps, sample, urgent)))
+        self._answers.append(self._send(Batch(self._worker, steps, sample, urgent)))
+        return self._answers[-1]
 
 
 def _held(value: Any) -> Any:
@@ -153,5 +164,5 @@ def _plain(held: tuple) -> StepReport | None:
     numbers: list[Any] = [None if value is None else _number(value) for value in optional]
     report = StepReport(number, int(step), int(tokens), _number(loss), *numbers)
     if extra:
-        return report._replace(extra={str(name): _number(value) for name, value in extra.items()})
+        return report._replace(extra={printable(str(name)): _number(value) for name, value in extra.items()})
     return report

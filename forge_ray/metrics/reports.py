@@ -47,7 +47,12 @@ class Batch(NamedTuple):
     worker: Worker
     steps: list[StepReport]
     sample: dict[str, float]  # memory and device counters, by metric name
-    urgent: bool = False  # someone waits for these steps to be stored
+    urgent: bool = False  # store it now, and answer only then
+
+
+class Receipt(NamedTuple):
+    hub_id: str  # a new one has lost whatever was not stored
+    stored: Place  # all steps up to here are in the journal
 
 
 def send_interval(world_size: int) -> float:

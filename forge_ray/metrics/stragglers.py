@@ -43,7 +43,10 @@ class Stragglers:
         ratios = np.stack(self._ratios)
         usual = np.median(ratios, axis=0)
         rank = int(usual.argmax())
-        error = MAD_TO_ERROR_OF_MEDIAN * np.median(np.abs(ratios - usual)) / len(ratios) ** 0.5
+        deviations = np.abs(ratios - usual)
+        # In a small group the typical rank's ratio is always 1, which hides the jitter.
+        jitter = max(np.median(deviations), np.median(deviations[:, rank]))
+        error = MAD_TO_ERROR_OF_MEDIAN * jitter / len(ratios) ** 0.5
         metrics = {"cluster/straggler_ratio": float(usual[rank])}
         if usual[rank] > max(SLOW_RATIO, 1 + STANDARD_ERRORS * error):
             metrics["cluster/slowest_rank"] = rank

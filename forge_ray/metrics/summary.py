@@ -30,7 +30,7 @@ def write_summary(submission: runs.Submission, summary: dict[str, Any]) -> None:
 
 def latest_summary(run: Folder) -> dict[str, Any]:
     """step, step_time, metrics, workers and events. Only the latest submission has workers."""
-    empty = {"step": 0, "step_time": None, "metrics": {}, "workers": [], "events": []}
+    empty: dict[str, Any] = {"step": 0, "step_time": None, "metrics": {}, "workers": [], "events": []}
     for age, submission in enumerate(reversed(runs.submissions(run))):
         if summary := read_versioned(submission.folder, "summary.json"):
             return summary | {"workers": []} if age else summary

@@ -38,10 +38,14 @@ def cluster():
 
 @pytest.fixture
 def query(cluster, tmp_path):
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
     targets = [
         f"{node.node_ip_address}:{node.metrics_export_port}" for node in cluster._cluster.list_all_nodes()
     ]
     scrape = {"job_name": "ray", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}
+    if headers := get_auth_headers_if_auth_enabled({}):  # Ray's metrics port wants the cluster's token
+        scrape["authorization"] = {"credentials": next(iter(headers.values())).removeprefix("Bearer ")}
     (tmp_path / "prometheus.yaml").write_text(json.dumps({"scrape_configs": [scrape]}))
     port = free_port()
     command = [
@@ -96,7 +100,7 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
                 if "_gpu_" in expression or "_eval_" in expression:
                     assert query(expression) == [], "what is not measured is absent"
                 else:
-                    job.until(lambda expression=expression: query(expression), expression)
+                    job.until(lambda expression=expression: query(expression), expression, 60)
         ranks = 'count by (rank) (ray_forge_rank_compute_sec{run="run"})'
         job.until(lambda: len(query(ranks)) == 2, "both ranks are exported")
 

@@ -182,7 +182,7 @@ def test_nothing_counts_as_stored_while_storage_is_down(tmp_path, monkeypatch):
         assert not any(future.done() for future in stored)
         is_down.clear()
         simulation.train(range(11, 21))
-        assert all(future.result(60) is None for future in stored)
+        assert all(future.result(60).stored >= (0, 9) for future in stored)
     assert steps_of(simulation.run, every_step=True) == list(range(1, 21))
 
 

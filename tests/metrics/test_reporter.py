@@ -7,6 +7,7 @@ import torch
 from forge_ray.metrics import reporter
 from forge_ray.metrics.history import history
 from forge_ray.metrics.reporter import Reporter
+from forge_ray.metrics.reports import Receipt
 from tests.support.servers import wait_for
 from tests.support.watching import simulated, worker
 
@@ -52,17 +53,37 @@ def test_closing_at_once_still_delivers_and_leaves_no_thread(tmp_path):
 
 
 def test_a_hub_that_never_answers_costs_bounded_memory(monkeypatch):
-    monkeypatch.setattr(reporter, "MOST_UNSENT_STEPS", 10)
-    monkeypatch.setattr(reporter, "MOST_UNSTORED_SECONDS", 0)
+    monkeypatch.setattr(reporter, "MOST_HELD_STEPS", 10)
+    monkeypatch.setattr(reporter, "MOST_OPEN_CALLS", 0)
     sent = []
     rank = Reporter(worker(), lambda batch: sent.append(batch) or Future(), dict)
     rank.step(0, tokens=1, loss=1.0)
-    assert not any(rank.flush(0.01) for _ in range(4))
+    assert not rank.flush(0.01)
     for step in range(1, 1001):
         rank.step(step, tokens=1, loss=1.0)
     rank.close(0)
-    wait_for(lambda: sent[-1].steps[-1].step == 1000, "the last batch")
+    wait_for(lambda: sent and sent[-1].steps[-1].step == 1000, "the last batch")
     assert [report.step for report in sent[-1].steps] == list(range(991, 1001))
+
+
+def test_steps_that_a_dead_hub_took_go_to_the_next_unasked(tmp_path):
+    taken = []
+
+    def doomed(batch):
+        taken.extend(batch.steps)
+        answer = Future()
+        answer.set_result(Receipt("doomed", (-1, -1)))
+        return answer
+
+    with simulated(tmp_path) as simulation:
+        hubs = [doomed]
+        rank = Reporter(worker(), lambda batch: hubs[-1](batch), dict)
+        rank.step(1, tokens=1, loss=1.0)
+        wait_for(lambda: taken, "the first hub to take the step")
+        hubs.append(simulation.collector.receive)
+        wait_for(lambda: list(history(simulation.run, every_step=True)), "the second to store it")
+        wait_for(lambda: not rank._unstored, "the rank to let go of it")
+        rank.close()
 
 
 def test_a_hub_that_is_gone_raises_nothing():

@@ -102,12 +102,14 @@ class WandbServer:
                 body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
                 outer.bodies.append(body)
                 answer = outer._stream if self.path.endswith("file_stream") else outer._graphql
-                reply = json.dumps(answer(json.loads(body)) if body.startswith(b"{") else {}).encode()
+                reply = json.dumps(answer(json.loads(body)) if self.command == "POST" else {}).encode()
                 with contextlib.suppress(OSError):
                     self.send_response(200)
                     self.send_header("Content-Length", str(len(reply)))
                     self.end_headers()
                     self.wfile.write(reply)
+
+            do_PUT = do_POST
 
             def log_message(self, *_):
                 pass
@@ -164,4 +166,8 @@ class WandbServer:
                 "wandbConfig": '{"t": 1}',
             }
             return {"data": {"model": project | {"bucket": bucket}}}
+        if "createRunFiles" in query:
+            upload = f"{self.env['WANDB_BASE_URL']}/upload"
+            files = [{"name": name, "uploadUrl": upload} for name in variables["files"]]
+            return {"data": {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}}
         return {"data": {}}

@@ -68,7 +68,9 @@ class MLflow(Tracker):
         self._client.set_tag(self._id, "forge.state", state, synchronous=True)
         if state != "running":
             ending = self.run.submission.ending()  # a later sync must not move the end
-            self._client.set_terminated(self._id, STATUSES[state], ending and int(ending["time"] * 1000))
+            self._client.set_terminated(
+                self._id, STATUSES[state], int(ending["time"] * 1000) if ending else None
+            )
 
     def _experiment(self, uri: str) -> str:
         name = self.run.settings.mlflow_experiment

@@ -30,6 +30,8 @@ QUIET: dict[str, Any] = {
 
 
 class WeightsAndBiases(Tracker):
+    _wandb: Any
+
     def destination(self) -> str:
         server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
         has_key = (
@@ -46,7 +48,7 @@ class WeightsAndBiases(Tracker):
         is_offline = destination == "offline"
         folder = self.run.local_storage / self.run.name
         folder.mkdir(parents=True, exist_ok=True)
-        self._wandb: Any = wandb.init(
+        self._wandb = wandb.init(
             project=settings.wandb_project,
             name=settings.wandb_run_name or self.run.name,
             id=settings.wandb_run_id or self.run.id,
@@ -67,7 +69,7 @@ class WeightsAndBiases(Tracker):
             )
             return Opened(f"offline {self._wandb.id}", f"recorded offline in {folder / 'wandb'}", hint)
         # The client sends in the background, so only the server knows what has arrived.
-        return Opened(self._wandb.url, self._wandb.url, last_step=self._wandb.starting_step - 1)
+        return Opened(self._wandb.url, self._wandb.url, last_step=self._wandb.step - 1)
 
     def log(self, rows: list[dict[str, Any]]) -> None:
         for row in rows:
