@@ -95,7 +95,7 @@ class Hub:
             scheduling_strategy=here,
             max_concurrency=MOST_OPEN_CALLS,
             enable_task_events=False,
-        )  # type: ignore[attr-defined]
+        )
         hub = cls(options.remote(submission, watch_spikes), submission.job().metrics.peak_tflops)
         hub._driver = _Driver(hub._actor, submission)
         return hub
