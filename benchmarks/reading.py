@@ -43,9 +43,7 @@ def one_reader(path: str, seq_len: int) -> None:
     began = time.perf_counter()
     with stream.prefetched(range(1, READ_TOKENS // 2**19), range(rows)) as batches:
         tokens = sum(batch.inputs.size for batch in batches)
-    print(
-        f"one reader, {path}, seq_len {seq_len}: {tokens / (time.perf_counter() - began) / 1e6:.1f} M tokens/s"
-    )
+    print(f"reading {path}, seq_len {seq_len}: {tokens / (time.perf_counter() - began) / 1e6:.1f} M tokens/s")
 
 
 def huge_manifest(dataset: Folder, target: Folder) -> None:
@@ -70,9 +68,7 @@ def waiting_share(dataset: Folder, storage: Folder, steps: int) -> None:
     rows = [row for row in map(json.loads, history.splitlines()) if "time/data_loading_share" in row]
     shares = [row["time/data_loading_share"] for row in rows]
     step_time = statistics.median(row["train/step_time_sec"] for row in rows)
-    print(
-        f"data loading in steps of {step_time:.3f} s: mean {statistics.mean(shares):.3%}, worst {max(shares):.3%}"
-    )
+    print(f"waiting in {step_time:.3f} s steps: mean {statistics.mean(shares):.3%}, worst {max(shares):.3%}")
 
 
 def main() -> None:
