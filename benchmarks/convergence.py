@@ -24,7 +24,7 @@ from forge_ray.model.shape import resolve_model
 MODEL = Model(dim=128, n_layers=4, n_heads=4, n_kv_heads=2, ffn_dim=384)
 ROWS, SEQ_LEN = 32, 128
 FIRST_RATES = {"adamw": 2e-3, "muon": 8e-3}
-SHORTER = (0.7, 0.5, 0.35)
+SHORTER = (0.5, 0.35, 0.25)
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 

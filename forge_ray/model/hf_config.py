@@ -47,8 +47,8 @@ def is_folder(origin: str) -> bool:
     return Path(origin).expanduser().is_dir()
 
 
-def find_file(origin: str, name: str) -> Path | None:
-    """A file of a local or Hub model, downloaded if need be. None where the model has no such file."""
+def find_file(origin: str, name: str, *, download: bool = True) -> Path | None:
+    """A file of a local or Hub model. None where the model has no such file."""
     if is_folder(origin):
         path = Path(origin).expanduser() / name
         return path if path.is_file() else None
@@ -57,7 +57,7 @@ def find_file(origin: str, name: str) -> Path | None:
 
     try:
         # The cache comes first: every rank asks, and none should wait on the network for a file that it has.
-        if cached := try_to_load_from_cache(origin, name):
+        if (cached := try_to_load_from_cache(origin, name)) or not download:
             return Path(cached) if isinstance(cached, str) else None
         return Path(hf_hub_download(origin, name))
     except errors.RemoteEntryNotFoundError:
@@ -82,7 +82,8 @@ def read_sizes(origin: str) -> Sizes:
 
 
 def weight_files(origin: str) -> list[Path]:
-    if single := find_file(origin, SINGLE_FILE):
+    # Offline, the Hub cannot say that a cached model in several files has no single one.
+    if single := find_file(origin, SINGLE_FILE, download=not find_file(origin, INDEX_FILE, download=False)):
         return [single]
     if not (index := find_file(origin, INDEX_FILE)):
         raise BadInput(f"model.init_from: {origin} has no {SINGLE_FILE}. Only safetensors weights are read.")

@@ -8,14 +8,12 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
-from forge_ray.data.batch import IGNORE
 from forge_ray.engine.engine import Engine
 from forge_ray.engine.schedule import learning_rate
 from tests.support.networks import to_transformers
 from tests.support.ranks import CPU, on_ranks, small_job, train, uneven_batch
+from tests.support.reference import transformers_steps
 
 STEPS = range(1, 31)
 KINDS = {
@@ -41,27 +39,12 @@ def weights_of(state):
 
 
 @pytest.mark.parametrize("kind", ["dense", "tied"])
-def test_losses_equal_a_plain_loop_on_transformers(kind, tmp_path):
+def test_losses_equal_a_plain_loop_on_transformers(kind):
     job = job_of(kind)
-    model = to_transformers(job.model, weights_of(on_ranks(1, train, job, [])[0].state), tmp_path)
-    groups = [
-        {"params": [each for each in model.parameters() if each.ndim == ndim], "weight_decay": decay}
-        for ndim, decay in ((2, 0.1), (1, 0.0))
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    for step, ours in zip(STEPS, alone(kind).results, strict=True):
-        batch = uneven_batch(job, step, range(8))
-        counted = torch.from_numpy(batch.targets != IGNORE)
-        logits = model(torch.from_numpy(batch.inputs)).logits[counted]
-        loss = F.cross_entropy(logits, torch.from_numpy(batch.targets)[counted])
-        (loss + job.train.z_loss * logits.logsumexp(-1).square().mean()).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(job, step)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert ours.loss == pytest.approx(loss.item(), abs=1e-5)
-        assert ours.grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    theirs = transformers_steps(job, (uneven_batch(job, step, range(8)) for step in STEPS))
+    for ours, (loss, norm) in zip(alone(kind).results, theirs, strict=True):
+        assert ours.loss == pytest.approx(loss, abs=1e-5)
+        assert ours.grad_norm == pytest.approx(norm, rel=1e-4)
     assert alone(kind).losses[-1] < alone(kind).losses[0] - 0.5
 
 

@@ -114,3 +114,18 @@ def test_missing_and_damaged_weights_are_refused(saved):
         resolve_model(Model(init_from=str(saved)), 257)
     with pytest.raises(BadInput, match="not a folder or a run"):
         resolve_model(Model(init_from=str(saved / "absent")), 257)
+
+
+def test_a_cached_hub_model_in_several_files_loads_offline(tmp_path, monkeypatch):
+    repository, revision = tmp_path / "models--team--model", "0" * 40
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(revision)
+    monkeypatch.setattr(hf_weights, "FILE_BYTES", 150_000)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = resolve_model(Model(), 257)
+    ours = scrambled(model)
+    to_transformers(model, dict(ours.named_parameters()), repository / "snapshots" / revision)
+    loaded = from_hugging_face(resolve_model(Model(init_from="team/model"), 257))
+    torch.testing.assert_close(loaded.state_dict(), ours.state_dict(), atol=0, rtol=0)
