@@ -1,0 +1,15 @@
+# jobs/tiny.py on two CPU workers, for a kind cluster of one node.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+images:
+  - {name: forge-ray, newTag: 0.1.0-ray2.61.0-py3.11-cpu}
+patches:
+  - target: {kind: RayJob}
+    path: small.yaml
+  # All that kind's storage offers. Pods on one node can still share it.
+  - target: {kind: PersistentVolumeClaim}
+    patch: |
+      - {op: replace, path: /spec/accessModes, value: [ReadWriteOnce]}
+      - {op: replace, path: /spec/resources/requests/storage, value: 1Gi}

@@ -1,0 +1,232 @@
+"""What no schema checks: the operator's own rules, and values that must agree across files."""
+
+import importlib.metadata
+import json
+import re
+import runpy
+import shlex
+from urllib.parse import urlsplit
+
+import pytest
+import yaml
+
+import forge_ray
+from forge_ray.checkpoint.shelf import placement
+from forge_ray.cluster.connect import SUPPORTED_RAY
+from forge_ray.cluster.keeper import STORE_SHARE
+from forge_ray.config.parse import parse_assignments, updated
+from forge_ray.engine.machine import GIB, staging_bytes, state_bytes
+from forge_ray.model.shape import resolve_model
+from tests.k8s.rendered import K8S, OVERLAYS, Overlay, monitoring
+from tests.support.servers import CHECKOUT
+
+DOCKERFILE = (CHECKOUT / "Dockerfile").read_text()
+LLAMA_3_VOCABULARY = 128_256
+SPOT_NODES = [
+    {"karpenter.sh/capacity-type": "spot"},
+    {"eks.amazonaws.com/capacityType": "SPOT"},
+    {"cloud.google.com/gke-spot": "true"},
+    {"kubernetes.azure.com/scalesetpriority": "spot"},
+]
+LASTING_NODES = [{}, {"karpenter.sh/capacity-type": "on-demand"}]
+
+
+@pytest.fixture(params=OVERLAYS)
+def overlay(request):
+    return Overlay(request.param)
+
+
+@pytest.fixture(params=[name for name in OVERLAYS if name != "standing"])
+def with_job(request):
+    return Overlay(request.param)
+
+
+def job_of(overlay):
+    python, file, *settings = shlex.split(overlay.job["entrypoint"])
+    assert python == "python"
+    return updated(runpy.run_path(CHECKOUT / file)["recipe"](), parse_assignments(settings))
+
+
+def matches(selector, labels):
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        (labels.get(rule["key"]) in rule["values"]) == {"In": True, "NotIn": False}[rule["operator"]]
+        for rule in selector.get("matchExpressions", [])
+    )
+
+
+def may_run_on(pod, node):
+    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return any(matches(term, node) for term in required["nodeSelectorTerms"])
+
+
+def may_connect(overlay, source, role, port):
+    """`source` is a role, or another namespace."""
+    is_ours = source in overlay.pods
+
+    def is_source(peer):
+        if "namespaceSelector" in peer:
+            return matches(peer["namespaceSelector"], {"kubernetes.io/metadata.name": source})
+        return is_ours and matches(peer["podSelector"], overlay.pods[source]["metadata"]["labels"])
+
+    policies = [each["spec"] for each in overlay.all("NetworkPolicy")]
+    policies = [
+        each for each in policies if matches(each["podSelector"], overlay.pods[role]["metadata"]["labels"])
+    ]
+    return not policies or any(
+        any(map(is_source, rule["from"])) and {"port": port} in rule.get("ports", [{"port": port}])
+        for policy in policies
+        for rule in policy.get("ingress", [])
+    )
+
+
+def test_the_operators_rules_for_a_cluster(overlay):
+    assert re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", overlay.ray["metadata"]["name"])
+    assert overlay.cluster["authOptions"] == {"mode": "token", "secretName": "ray-token"}
+    assert overlay.cluster["enableInTreeAutoscaling"]
+    assert overlay.cluster["autoscalerOptions"]["version"] == "v2"
+    workers = overlay.groups["worker"]
+    assert workers["minReplicas"] <= workers.get("replicas", workers["minReplicas"]) <= workers["maxReplicas"]
+    for role in overlay.groups:
+        assert overlay.pods[role]["spec"]["restartPolicy"] == "Never"
+        assert not {"RAY_ENABLE_AUTOSCALER_V2", "RAY_REDIS_ADDRESS", "RAY_AUTH_MODE"} & set(overlay.env(role))
+    # The autoscaler calls the Kubernetes API from the head's pod.
+    assert overlay.pods["head"]["spec"].get("automountServiceAccountToken", True)
+
+
+def test_a_failed_job_is_retried_and_a_finished_one_frees_its_machines(with_job):
+    assert with_job.job["backoffLimit"] > 0
+    assert with_job.job["shutdownAfterJobFinishes"]
+    assert not {"deletionStrategy", "activeDeadlineSeconds", "jobId"} & set(with_job.job)
+    assert with_job.pods["submitter"]["spec"]["restartPolicy"] == "Never"
+
+
+def test_a_drain_ends_just_inside_the_grace_period(overlay):
+    for role in overlay.groups:
+        drain = float(overlay.env(role)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert 5 <= overlay.pods[role]["spec"]["terminationGracePeriodSeconds"] - drain <= 15
+        # The operator would put a command before `ray start`, and a hook would use up the grace period.
+        assert not {"command", "args", "lifecycle"} & set(overlay.container(role))
+
+
+def test_only_gpu_workers_run_on_spot_nodes(overlay):
+    assert overlay.start_options("head")["num_cpus"] == 0
+    for role in {"head", "submitter"} & set(overlay.pods):
+        assert not any(may_run_on(overlay.pods[role], node) for node in SPOT_NODES)
+        assert all(may_run_on(overlay.pods[role], node) for node in LASTING_NODES)
+    has_gpus = "nvidia.com/gpu" in overlay.container("worker")["resources"]["limits"]
+    assert overlay.env("head")["FORGE_RAY_GPU_WORKERS"] == str(int(has_gpus))
+    if has_gpus:
+        assert all(may_run_on(overlay.pods["worker"], node) for node in SPOT_NODES)
+    else:
+        assert "affinity" not in overlay.pods["worker"]["spec"]
+
+
+def test_the_image_has_the_versions_that_the_manifests_name(overlay):
+    ray = overlay.cluster["rayVersion"]
+    pins = (CHECKOUT / "constraints.txt").read_text().splitlines()
+    assert f"ray=={ray}" in pins
+    assert ray.startswith(f"{SUPPORTED_RAY}.")
+    (python,) = re.findall(r"^FROM python:(3\.\d+)\.\d+-", DOCKERFILE, re.MULTILINE)
+    assert importlib.metadata.metadata("forge-ray")["Requires-Python"] == f">={python}"
+    (image,) = {overlay.container(role)["image"] for role in overlay.pods}
+    tag = image.rpartition(":")[2]
+    assert tag.removesuffix("-cpu") == f"{forge_ray.__version__}-ray{ray}-py{python}"
+    assert f"forge-ray:{tag} " in (CHECKOUT / "docs/kubernetes.md").read_text()
+    for pod in overlay.pods.values():
+        assert f"\nUSER {pod['spec']['securityContext']['runAsUser']}\n" in DOCKERFILE
+
+
+def test_the_build_context_is_what_the_dockerfile_copies():
+    lines = re.findall(r"^COPY (?:--\S+ )?(.+) \S+$", DOCKERFILE, re.MULTILINE)
+    copied = {name for line in lines for name in line.split()}
+    assert copied == set(re.findall(r"^!(.+)$", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE))
+    assert all((CHECKOUT / name).exists() for name in copied)
+
+
+def test_the_run_is_stored_where_every_pod_and_every_retry_finds_it(with_job):
+    job = job_of(with_job)
+    assert job.cluster.max_workers == with_job.groups["worker"]["maxReplicas"]
+    if job.run.storage.startswith("s3://"):
+        assert not with_job.all("PersistentVolumeClaim")
+        return
+    (claim,) = with_job.all("PersistentVolumeClaim")
+    for role in with_job.groups:
+        (mount,), (volume,) = with_job.container(role)["volumeMounts"], with_job.pods[role]["spec"]["volumes"]
+        assert job.run.storage.startswith(f"{mount['mountPath']}/")
+        assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+
+def test_snapshots_fit_twice_at_every_number_of_workers(with_job):
+    job = job_of(with_job)
+    vocabulary = 257 if job.model.preset == "tiny" else LLAMA_3_VOCABULARY
+    job = job.model_copy(update={"model": resolve_model(job.model, vocabulary)})
+    store = with_job.start_options("worker")["object_store_memory"]
+    for count in range(1, job.cluster.max_workers + 1):
+        nodes = [f"node-{index}" for index in range(count)]
+        holders = placement(nodes, dict.fromkeys(nodes, STORE_SHARE * store), state_bytes(job) // count)
+        assert [len(each) for each in holders] == [min(2, count)] * count
+    limit = int(with_job.container("worker")["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
+    # Ray kills workers at 95% of the limit, and the processes themselves need room too.
+    assert store + staging_bytes(job, 1) <= 0.8 * limit
+
+
+def test_no_credential_is_written_down_and_nothing_is_exposed(overlay):
+    assert "runtimeEnvYAML" not in overlay.ray["spec"]
+    for role in overlay.pods:
+        assert not [name for name in overlay.env(role) if re.search("KEY|TOKEN|SECRET|PASSWORD", name)]
+    assert [each["secretRef"]["name"] for each in overlay.container("worker")["envFrom"]] == [
+        "storage-credentials"
+    ]
+    assert not overlay.all("Secret") + overlay.all("Ingress")
+    assert not re.search(
+        "LoadBalancer|NodePort|hostPort|externalIPs|enableIngress", json.dumps(overlay.objects)
+    )
+
+
+def test_the_network_admits_what_is_needed_and_no_more(overlay):
+    head, mlflow = overlay.ports("head"), overlay.ports("mlflow")["http"]
+    collective = 41234
+    expected = {("head", "mlflow", mlflow), ("kuberay", "head", head["dashboard"])}
+    expected |= {("submitter", "head", head["dashboard"])} if overlay.job else set()
+    expected |= {("monitoring", role, overlay.ports(role)["metrics"]) for role in overlay.groups}
+    listening = {
+        "head": [*head.values(), collective],
+        "worker": [head["metrics"], collective],
+        "mlflow": [mlflow],
+    }
+    expected |= {
+        (source, role, port)
+        for source in overlay.groups
+        for role in overlay.groups
+        for port in listening[role]
+    }
+    assert expected == {
+        (source, role, port)
+        for source in [*overlay.pods, "kuberay", "monitoring", "default"]
+        for role, ports in listening.items()
+        for port in ports
+        if may_connect(overlay, source, role, port)
+    }
+
+
+def test_the_head_finds_mlflow(overlay):
+    uri, (service,) = urlsplit(overlay.env("head")["MLFLOW_TRACKING_URI"]), overlay.all("Service")
+    (port,) = service["spec"]["ports"]
+    assert (uri.hostname, uri.port) == (service["metadata"]["name"], port["port"])
+    assert service["spec"]["selector"] == overlay.pods["mlflow"]["metadata"]["labels"]
+    assert f"--port={overlay.ports('mlflow')[port['targetPort']]}" in overlay.container("mlflow")["command"]
+
+
+def test_monitoring_scrapes_the_ray_pods_and_carries_the_alerts_and_the_dashboard(overlay):
+    objects = {each["kind"]: each for each in monitoring()}
+    assert {each["metadata"]["namespace"] for each in objects.values()} == {
+        overlay.ray["metadata"]["namespace"]
+    }
+    monitor = objects["PodMonitor"]["spec"]
+    for role in overlay.groups:
+        assert matches(monitor["selector"], overlay.pods[role]["metadata"]["labels"])
+        assert overlay.ports(role)[monitor["podMetricsEndpoints"][0]["port"]] == 8080  # the operator's choice
+    token = {"name": overlay.cluster["authOptions"]["secretName"], "key": "auth_token"}
+    assert monitor["podMetricsEndpoints"][0]["authorization"]["credentials"] == token
+    assert objects["PrometheusRule"]["spec"] == yaml.safe_load((K8S / "monitoring/alerts.yaml").read_text())
+    assert list(objects["ConfigMap"]["data"].values()) == [(K8S / "monitoring/dashboard.json").read_text()]
