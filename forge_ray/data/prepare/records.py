@@ -73,7 +73,8 @@ def _damaged(error: Exception) -> list[Record]:
 
 
 def _lines(file: io.BufferedReader, source: Source, _: str) -> Iterator[list[Record]]:
-    begun, size = [], 0  # the line that the last read ended in
+    begun: list[bytes] = []  # the line that the last read ended in
+    size = 0
 
     def finish(line: bytes) -> Record:
         if size + len(line) > MAX_DOCUMENT_BYTES:
