@@ -11,3 +11,7 @@ class BadInput(ForgeError):
     """The user can fix this. The message names the field or file, and the fix."""
 
     exit_code = 2
+
+
+class Interrupted(ForgeError):
+    """The job ends early through no fault of its own, and the run can be resumed."""

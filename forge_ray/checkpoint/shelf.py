@@ -1,7 +1,7 @@
 """Snapshots as the nodes hold them: what each keeps, and which one is whole. Needs no torch."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,15 +74,15 @@ def newest_whole(inventories: Mapping[str, Inventory]) -> Snapshot | None:
 
 def placement(node_by_rank: Sequence[str], room: Mapping[str, float], shard_bytes: int) -> list[list[str]]:
     """The nodes that hold each shard: its own, and the next that has room. Empty if they do not fit."""
-    nodes = list(dict.fromkeys(node_by_rank))
+    ranks = Counter(node_by_rank)
+    nodes, position = list(ranks), {node: at for at, node in enumerate(ranks)}
     need = 2 * shard_bytes  # two generations
-    left = {node: room[node] - need * node_by_rank.count(node) for node in nodes}
+    left = {node: room[node] - need * ranks[node] for node in nodes}
     if min(left.values()) < 0:
         return []
     holders = []
     for home in node_by_rank:
-        at = nodes.index(home)
-        others = (nodes[(at + offset) % len(nodes)] for offset in range(1, len(nodes)))
+        others = (nodes[(position[home] + offset) % len(nodes)] for offset in range(1, len(nodes)))
         second = next((node for node in others if left[node] >= need), None)
         if second:
             left[second] -= need

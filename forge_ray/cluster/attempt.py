@@ -1,4 +1,4 @@
-"""Inside a worker: what stays for the life of the process, and what is built for each group."""
+"""What a worker builds for one group, and takes down after it."""
 
 import contextlib
 import statistics
@@ -18,63 +18,23 @@ from forge_ray.checkpoint.shelf import placement
 from forge_ray.checkpoint.snapshots import SnapshotSaver
 from forge_ray.checkpoint.state import State, largest_shard_bytes
 from forge_ray.cluster import keeper
-from forge_ray.cluster.hub import Hub
 from forge_ray.cluster.messages import Outcome, Seat, Status
+from forge_ray.cluster.resident import Resident
 from forge_ray.cluster.tracker import MetricsTracker
-from forge_ray.config import Job
-from forge_ray.data.batch import Origin, rank_rows
-from forge_ray.data.stream import Stream, steps_after
-from forge_ray.engine.device import compute_dtype
-from forge_ray.engine.engine import Engine, warm_up
+from forge_ray.data.batch import rank_rows
+from forge_ray.data.stream import steps_after
+from forge_ray.engine.engine import Engine
 from forge_ray.engine.loop import train
 from forge_ray.engine.loop_log import StepLog
 from forge_ray.engine.loop_saves import Saves, Wishes
-from forge_ray.engine.process_group import ProcessGroup, open_store
+from forge_ray.engine.process_group import ProcessGroup
 from forge_ray.engine.progress import Progress
-from forge_ray.errors import BadInput
-from forge_ray.metrics.peaks import device_peak
-from forge_ray.metrics.spikes import SpikeDetector
 from forge_ray.model.shape import is_run, split_step
 from forge_ray.profiling.memory import save_allocator_snapshot
 from forge_ray.profiling.traces import build_profiler
-from forge_ray.runs import Submission
 from forge_ray.storage import Folder
 
 STORAGE_PATIENCE_SECONDS = 120
-
-
-class Resident:
-    """Building one is the warm-up: after it, joining a group is quick."""
-
-    def __init__(self, job: Job, submission: Submission, hub: Hub, gpu_index: int | None) -> None:
-        self.job, self.submission, self.hub = job, submission, hub
-        self.device = torch.device("cpu" if gpu_index is None else f"cuda:{gpu_index}")
-        self.use_device()
-        record = submission.record()
-        self.stream = Stream(job, Origin(**record["origin"]))
-        if self.stream.fingerprints() != record["fingerprints"]:
-            raise BadInput(
-                "A worker reads other data than the driver. Set data.path to a dataset that all share."
-            )
-        self.spikes = SpikeDetector()
-        self.flops_per_token = record["flops_per_token"]
-        self._store: object = None
-        warm_up(job, self.device)
-        if not job.metrics.peak_tflops:
-            device_peak(self.device, compute_dtype(job, self.device))
-
-    def use_device(self) -> None:
-        """Both settings belong to the calling thread."""
-        torch.set_num_threads(max(1, int(self.job.cluster.cpus_per_worker)))
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
-    def open_store(self, host: str) -> tuple[str, int]:
-        self._store = store = open_store(host)
-        return host, store.port
-
-    def attempt(self, seat: Seat, announce: Callable[[], None]) -> "Attempt":
-        return Attempt(self, seat, announce)
 
 
 class Attempt:

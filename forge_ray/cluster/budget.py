@@ -24,10 +24,6 @@ class Budget:
         # Results are read one step late, so a fault in step k can strike when k - 2 is the last known.
         return bool(self.errors or self.crashes) and step > self.barrier + 1
 
-    def reset(self) -> None:
-        self.errors = self.crashes = 0
-        self.suspect, self.first_cause = None, ""
-
     def count(self, step: int, cause: str, device: str | None, *, is_error: bool, has_spare: bool) -> Verdict:
         """`step` is the last finished one. `has_spare`: min_workers can be met without `device`."""
         if not (self.errors or self.crashes):

@@ -90,6 +90,12 @@ class Chronicle:
             )
             self._event("waiting", message, have=have, need=cluster.min_workers)
 
+    def notice(self, message: str) -> None:
+        self._event("notice", message)
+
+    def saved_snapshot(self, step: int) -> None:
+        self._event("checkpoint", f"Saved step {step} from its snapshot.", step=step)
+
     def could_not_save(self, step: int, error: Exception) -> None:
         if self._is_new(("unsaved", step)):
             reason = str(error).strip().splitlines()[-1]

@@ -65,10 +65,11 @@ class Group:
             return self._roster.pool.dismiss(self.members[0])  # the next poll finds the wreck
         keepers, node_ids = self._roster.keepers, self.node_ids
         room = {node: keepers.room.get(node, 0) for node in node_ids}
+        # Stored once, since it grows with the group.
+        seat = ray.put(Seat(self.attempt, node_ids, address, keepers.actors, room, snapshot, last_save))
         for rank, member in enumerate(self.members):
             member.attempt = self.attempt
-            seat = Seat(self.attempt, rank, node_ids, address, keepers.actors, room, snapshot, last_save)
-            member.actor.start.remote(train_fn, seat)
+            member.actor.start.remote(train_fn, seat, rank)
         return None
 
     def ask_to_leave(self, durably: bool) -> None:

@@ -37,6 +37,11 @@ class SnapshotKeeper(Shelf):
         pass
 
 
+_KEEPER = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=64, enable_task_events=False)(
+    SnapshotKeeper
+)
+
+
 class Keepers:
     """The supervisor's side."""
 
@@ -47,8 +52,7 @@ class Keepers:
 
     def ensure(self, node_id: str, object_store_bytes: float) -> None:
         if node_id not in self.actors:
-            options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 64, **on_node(node_id)}
-            self.actors[node_id] = actor = ray.remote(SnapshotKeeper).options(**options).remote()
+            self.actors[node_id] = actor = _KEEPER.options(**on_node(node_id)).remote()
             self.room[node_id] = STORE_SHARE * object_store_bytes
             self._started[node_id] = actor.ping.remote()
 

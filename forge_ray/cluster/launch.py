@@ -8,7 +8,7 @@ from ray.train import ControllerError, RunConfig, ScalingConfig
 
 from forge_ray.cluster.roster import Assignment
 from forge_ray.cluster.supervisor import Stopped
-from forge_ray.cluster.train_seams import OwnBackend, trainer_class
+from forge_ray.cluster.train_seams import OwnBackend, elastic_trainer
 from forge_ray.cluster.worker import train_rank
 from forge_ray.errors import ForgeError
 from forge_ray.runs import Ending
@@ -18,7 +18,9 @@ def launch(assignment: Assignment, should_stop: Callable[[], bool]) -> Ending:
     job, need = assignment.job, assignment.need
     # Ray Train wants a folder for its own checkpoints. Ours go to the run's folder.
     with tempfile.TemporaryDirectory(prefix="forge-ray-") as unused:
-        trainer = trainer_class()(
+        trainer = elastic_trainer(
+            assignment,
+            should_stop,
             train_rank,
             torch_config=OwnBackend("nccl" if need.gpus else "gloo"),
             scaling_config=ScalingConfig(
@@ -28,7 +30,6 @@ def launch(assignment: Assignment, should_stop: Callable[[], bool]) -> Ending:
             ),
             run_config=RunConfig(name=assignment.submission.id, storage_path=unused),
         )
-        trainer.assignment, trainer.should_stop = assignment, should_stop
         try:
             trainer.fit()
         except ControllerError as error:

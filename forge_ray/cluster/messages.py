@@ -14,13 +14,13 @@ class Seat:
     """A worker's place in one attempt, which is the life of one group."""
 
     attempt: int
-    rank: int
     node_by_rank: list[str]
     store_address: tuple[str, int]
     keepers: dict[str, Any]  # actors, by node id
     room: dict[str, float]  # bytes for snapshots, by node id
     snapshot: Snapshot | None
     last_save: LastSave
+    rank: int = 0
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "TORCH_NC
 CPU_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Need:
     """One worker's resources."""
 
@@ -48,6 +48,10 @@ class Need:
 
 def on_node(node_id: str) -> dict[str, Any]:
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def own_id() -> str:
+    return ray.get_runtime_context().get_node_id()
 
 
 def draining() -> set[str]:
@@ -77,11 +81,18 @@ def unreachable(node_ids: set[str]) -> set[str]:
         return {node_id for node_id, gone in zip(node_ids, pool.map(is_gone, node_ids), strict=True) if gone}
 
 
+def wants_gpus(*offers: Mapping[str, float]) -> bool:
+    """KubeRay does not tell Ray what it can scale to, so a cluster with no GPU node up may say it here."""
+    if (stated := os.environ.get("FORGE_RAY_GPU_WORKERS")) in ("0", "1"):
+        return stated == "1"
+    return any(offer.get("GPU") for offer in offers)
+
+
 def _worker_need(job: Job) -> Need:
     """A GPU each where the cluster has or can scale to them. Refuses what no waiting could bring."""
     ceiling = ray_state.get_max_resources_from_cluster_config() or {}
     now = ray.cluster_resources()
-    need = Need(job.cluster.cpus_per_worker, int(bool(now.get("GPU") or ceiling.get("GPU"))))
+    need = Need(job.cluster.cpus_per_worker, int(wants_gpus(now, ceiling)))
     most = max(need.slots(now), need.slots(ceiling))
     if most < job.cluster.min_workers and (ceiling or not cluster_is_named()):
         raise BadInput(
@@ -120,7 +131,7 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
         gpu = torch.cuda.get_device_properties(gpu_index)
         device = {"gpu_name": gpu.name, "gpu_uuid": f"GPU-{gpu.uuid}", "gpu_bytes": gpu.total_memory}
     return Machine(
-        node_id=ray.get_runtime_context().get_node_id(),
+        node_id=own_id(),
         host=socket.gethostname(),
         address=ray.util.get_node_ip_address(),
         pid=os.getpid(),
@@ -132,7 +143,7 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
 def _survey(need: Need, paths: list[str], timeout: float = 20) -> list[tuple[Machine, dict[str, float]]]:
     """The nodes that could host a worker now, and their resources."""
     resources = {node: offer for node, offer in node_resources().items() if need.slots(offer)}
-    here, gpu_index = ray.get_runtime_context().get_node_id(), 0 if need.gpus else None
+    here, gpu_index = own_id(), 0 if need.gpus else None
     remote = ray.remote(num_cpus=0, runtime_env=need.runtime_env)(describe_machine)
     calls = [remote.options(**on_node(node)).remote(paths, gpu_index) for node in resources if node != here]
     machines = [describe_machine(paths, gpu_index)] if here in resources else []

@@ -140,4 +140,5 @@ class Pool:
         return Member(actor, actor.hello.remote(self._paths))
 
 
-_WORKER: Any = ray.remote(max_concurrency=8)(TrainWorker)
+# Heartbeats would flood the dashboard's list of tasks.
+_WORKER = ray.remote(max_concurrency=8, enable_task_events=False)(TrainWorker)

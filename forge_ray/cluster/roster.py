@@ -56,7 +56,7 @@ class Roster:
             self.draining = nodes.draining()
             self._next_drain_poll = time.monotonic() + DRAIN_POLL_SECONDS
 
-    def recruit(self, seated: list[Member]) -> None:
+    def recruit(self, seated: set[Member]) -> None:
         """Let go of the useless, warm up the wanted, and ask for more."""
         for member in self.pool.arrived:
             if member in seated:
@@ -83,7 +83,7 @@ class Roster:
             if member.machine.node_id not in self.draining and not member.machine.is_named_in(cluster.exclude)
         ]
         trusted = [member for member in allowed if self._is_trusted(member)]
-        reserve = [member for member in allowed if member not in trusted]
+        reserve = [member for member in allowed if not self._is_trusted(member)]
         trusted.sort(key=lambda member: not member.status.is_warm)
         return trusted[: self._job.most_workers] + reserve[: max(0, cluster.min_workers - len(trusted))]
 
@@ -108,9 +108,14 @@ class Roster:
             return self.pool.bar(machine.node_id)
         if (resources := nodes.node_resources().get(machine.node_id)) is None:
             return self.pool.dismiss(member)
+        need, is_first = self._assignment.need, not self.node_arrivals
+        if is_first and not need.gpus and nodes.wants_gpus(resources):
+            # The cluster had no GPU node when the job came, and has answered our request with one.
+            need.gpus = 1
+            return self.pool.release()
         try:
             # The first arrival fixes the micro-batch, so that no later group compiles again.
-            self._job = nodes.fit_on_node(self._job, self._assignment.need, machine, resources)
+            self._job = nodes.fit_on_node(self._job, need, machine, resources)
         except BadInput as problem:
             return self._failed_to_start(machine, problem)
         self.node_arrivals.setdefault(machine.node_id, time.monotonic())

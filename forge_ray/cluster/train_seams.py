@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.train.backend import BackendConfig
 from ray.train.v2._internal.execution.controller.controller import TrainController
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
@@ -16,6 +17,7 @@ from ray.train.v2._internal.execution.scaling_policy import NoopDecision, Resize
 from ray.train.v2._internal.execution.worker_group import WorkerGroupPollStatus, WorkerStatus
 from ray.train.v2.api.exceptions import WorkerGroupError
 
+from forge_ray.cluster.nodes import on_node, own_id
 from forge_ray.cluster.roster import Assignment
 from forge_ray.cluster.supervisor import Supervisor
 
@@ -97,32 +99,34 @@ class RegroupsOnly(FailurePolicy):
 
 
 class ElasticController(TrainController):
-    def __init__(self, assignment: Assignment, train_fn_ref: Any, train_run_context: Any) -> None:
-        os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = str(PAUSE_SECONDS)
+    def __init__(self, assignment: Assignment) -> None:
+        """Needs nothing of the trainer, so that it can start while the driver still imports torch."""
         self._supervisor = Supervisor(assignment)
-        self.worker_group_cls: Any = SurvivorGroup(self._supervisor)
+        self.worker_group_cls = SurvivorGroup(self._supervisor)
+
+    async def train(self, train_fn_ref: Any, train_run_context: Any) -> Any:
+        os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = str(PAUSE_SECONDS)
         super().__init__(
             train_fn_ref,
             train_run_context,
             scaling_policy=AnsweringWorkers(train_run_context.scaling_config, self._supervisor),
             failure_policy=RegroupsOnly(train_run_context.run_config.failure_config),
         )
+        await self.run()
+        return self.get_result()
 
     async def request_stop(self) -> None:
         self._supervisor.stop_requested = True
 
 
-def trainer_class() -> type:
-    """Built on demand, because TorchTrainer imports torch and the controller has no use for it."""
-    import ray
-    from ray.train.torch import TorchTrainer
-
-    from forge_ray.cluster.nodes import on_node
+def elastic_trainer(
+    assignment: Assignment, should_stop: Callable[[], bool], *arguments: Any, **options: Any
+) -> Any:
+    """A TorchTrainer, made with its usual arguments."""
+    controller = ray.remote(num_cpus=0, **on_node(own_id()))(ElasticController).remote(assignment)
+    from ray.train.torch import TorchTrainer  # not at the top: the controller has no use for torch
 
     class ElasticTorchTrainer(TorchTrainer):
-        assignment: Assignment
-        should_stop: Callable[[], bool]
-
         def _get_train_func(self) -> Any:
             return self.train_loop_per_worker
 
@@ -130,15 +134,10 @@ def trainer_class() -> type:
             return []
 
         def _initialize_and_run_controller(self, train_fn_ref: Any, train_run_context: Any, **_: Any) -> Any:
-            here = on_node(ray.get_runtime_context().get_node_id())
-            controller = ray.remote(num_cpus=0, **here)(ElasticController).remote(
-                self.assignment, train_fn_ref, train_run_context
-            )
-            running = controller.run.remote()
-            while ray.wait([running], timeout=0.1)[1]:
-                if self.should_stop():
+            result = controller.train.remote(train_fn_ref, train_run_context)
+            while ray.wait([result], timeout=0.1)[1]:
+                if should_stop():
                     controller.request_stop.remote()
-            ray.get(running)
-            return ray.get(controller.get_result.remote())
+            return ray.get(result)
 
-    return ElasticTorchTrainer
+    return ElasticTorchTrainer(*arguments, **options)

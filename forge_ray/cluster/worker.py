@@ -20,8 +20,9 @@ from forge_ray.engine.machine import Machine
 from forge_ray.errors import ForgeError
 
 if TYPE_CHECKING:
-    from forge_ray.cluster.attempt import Attempt, Resident
+    from forge_ray.cluster.attempt import Attempt
     from forge_ray.cluster.hub import Hub
+    from forge_ray.cluster.resident import Resident
     from forge_ray.config import Job
     from forge_ray.runs import Submission
 
@@ -53,7 +54,9 @@ class TrainWorker:
 
     def warm_up(self, job: Job, submission: Submission, hub: Hub) -> None:
         try:
-            from forge_ray.cluster.attempt import Resident  # torch: the supervisor imports this module too
+            # Not at the top: they bring torch, and the supervisor imports this module too.
+            import forge_ray.cluster.attempt  # noqa: F401
+            from forge_ray.cluster.resident import Resident
 
             self._resident = Resident(job, submission, hub, self._gpu_index)
             self._announce(Status(is_warm=True))
@@ -64,12 +67,14 @@ class TrainWorker:
         assert self._resident
         return self._resident.open_store(ray.util.get_node_ip_address())
 
-    def start(self, train_fn: Callable[[Attempt], Outcome], seat: Seat) -> None:
+    def start(self, train_fn: Callable[[Attempt], Outcome], seat: Seat, rank: int) -> None:
+        from forge_ray.cluster.attempt import Attempt
+
         assert self._resident
         with self._lock:
             if seat.attempt < self._first_live_attempt:  # calls can overtake each other
                 return self._announce(Status(is_warm=True, attempt=seat.attempt, outcome="aborted"))
-            self._attempt = self._resident.attempt(seat, self._news.set)
+            self._attempt = Attempt(self._resident, replace(seat, rank=rank), self._news.set)
             # A new thread has an empty DTensor cache. The old one would hand back the old group's mesh.
             self._thread = threading.Thread(target=self._run, args=(train_fn, self._attempt), daemon=True)
             return self._thread.start()

@@ -7,17 +7,13 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from forge_ray.errors import ForgeError
+from forge_ray.errors import Interrupted
 from forge_ray.runs import Submission
 
 POLL_SECONDS = 0.5
 POLLS_PER_LISTING = 10
 # Of the 3 s between `ray job stop`'s signal and its kill, this much goes to saving.
 SAVE_ON_TERM_SECONDS = 1.0
-
-
-class Interrupted(ForgeError):
-    """The driver leaves without waiting for a save."""
 
 
 class StopRequests:

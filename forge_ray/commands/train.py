@@ -17,8 +17,8 @@ from forge_ray.checkpoint.catalog import LastSave, copy_into
 from forge_ray.cluster.connect import connected
 from forge_ray.commands.plan import Plan
 from forge_ray.commands.provenance import code_changes, make_record, write_files
-from forge_ray.commands.stop_requests import Interrupted, StopRequests
-from forge_ray.errors import BadInput, ForgeError
+from forge_ray.commands.stop_requests import StopRequests
+from forge_ray.errors import BadInput, ForgeError, Interrupted
 from forge_ray.metrics.secrets import redact
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
 from forge_ray.storage import Folder

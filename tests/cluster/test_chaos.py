@@ -39,7 +39,7 @@ class Chaos:
         print(
             count,
             collections.Counter(
-                os.readlink(p)[:14].split("[")[0]
+                str(p.readlink())[:14].split("[")[0]
                 for p in Path(f"/proc/{process.pid}/fd").iterdir()
                 if p.exists()
             ),

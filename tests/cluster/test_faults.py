@@ -170,3 +170,26 @@ def test_draining_the_only_node_saves_durably_and_an_impossible_wait_has_a_deadl
     assert job.saved_steps() == [max(job.losses())]
     assert "with 0 of 1 workers" in job.log
     assert "Each needs 1 CPU" in job.log
+
+
+def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(shared_cluster, tmp_path):
+    """The node only claims a GPU, so the worker that is given it cannot start."""
+    shared_cluster.resize(0)
+    with start_job(tmp_path, "cluster.max_workers=1", env=shared_cluster.env) as job:
+        job.until(lambda: "Run " in job.log, "the submission")
+        shared_cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
+        job.ends(code=1)
+    shared_cluster.resize(0)
+    assert "Workers keep failing to start" in job.log
+    assert "CUDA" in job.log
+
+
+def test_a_drain_of_the_head_saves_and_asks_for_another_submission(shared_cluster, tmp_path):
+    """Last, since the head does not come back."""
+    shared_cluster.resize(1)
+    with start_job(tmp_path, *ENDLESS, env=shared_cluster.env) as job:
+        job.training_on(1)
+        shared_cluster.drain_node(shared_cluster.head_id, seconds=120)
+        job.ends(code=1)
+    assert job.state() == "interrupted"
+    assert job.saved_steps() == [max(job.losses())]

@@ -13,6 +13,8 @@ import pytest
 
 from forge_ray.checkpoint.catalog import find
 from forge_ray.checkpoint.reader import Reader
+from forge_ray.config import Data, Job, Run
+from forge_ray.data.stream import Stream
 from forge_ray.runs import latest_submission
 from tests.support.cluster import LocalCluster
 from tests.support.jobs import FORGE_RAY, forge_ray, json_lines, start_job
@@ -113,35 +115,32 @@ def test_forks_continue_from_their_parent_and_leave_it_alone(parent, env, tmp_pa
 
 def test_the_printed_commands_find_planted_garbage_and_give_a_run_without_the_spike(env, tmp_path):
     draw = random.Random(0)
-    words = ["alpha", "beta", "gamma", "delta"]
-    documents = [" ".join(draw.choices(words, k=60)) for _ in range(450)]
-    documents.append("GARBAGE".join("".join(draw.choices("#$%&*0123456789QXZJ", k=20)) for _ in range(4)))
+    documents = [" ".join(draw.choices(["alpha", "beta", "gamma", "delta"], k=60)) for _ in range(450)]
+    documents.append("GARBAGE".join("".join(draw.choices("#$%&*0123456789", k=20)) for _ in range(3)))
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
     data = tmp_path / "data"
     assert (
         forge_ray("prepare", tmp_path / "text.jsonl", "--output", data, "--tokenizer", "bytes").returncode
         == 0
     )
-    settings = [
-        f"data.path={data}",
-        "train.steps=140",
-        "checkpoint.every_steps=10",
-        "checkpoint.keep=1",
-        *on(1),
-    ]
-    spiky = finished(tmp_path, env, *settings)
 
-    spike = spiky.events("spike")[0]
+    def garbage_steps(seed):
+        stream = Stream(Job(run=Run(seed=seed), data=Data(path=str(data))))
+        return [step for step in range(1, 141) if (stream.batch(step, range(8)).inputs == ord("G")).any()]
+
+    # While the loss still falls steeply, nothing stands out from it.
+    seed = next(seed for seed in range(100) if 90 < min(garbage_steps(seed), default=0) < 130)
+    settings = [f"data.path={data}", f"run.seed={seed}", "train.steps=140", *on(1)]
+    job = finished(tmp_path, env, *settings, "checkpoint.every_steps=10", "checkpoint.keep=1")
+
+    (spike,) = job.events("spike")
     read, fork = re.findall(r"forge-ray (.*)", spike["message"])
-    assert spike["message"] in spiky.log
+    assert fork in job.log
     assert "GARBAGE" in forge_ray(*shlex.split(read)).stdout
     name = re.search(r"run.name=(\S+)", fork)[1]
     calm = finished(tmp_path, env, command=[*FORGE_RAY, *shlex.split(fork)], name=name)
     assert spike["step"] not in calm.losses()
-    assert (
-        max(loss for step, loss in calm.losses().items() if step > spike["step"])
-        < (spike["loss"] + spike["usual"]) / 2
-    )
+    assert max(calm.losses().values()) < (spike["loss"] + spike["usual"]) / 2
     assert calm.events("spike") == []
 
 

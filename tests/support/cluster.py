@@ -18,6 +18,7 @@ class LocalCluster:
         self._cluster = Cluster(
             initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False}
         )
+        self.head_id = self._cluster.head_node.node_id
         self.nodes = {}
         self.resize(nodes)
 
