@@ -39,6 +39,8 @@ def permute(values: np.ndarray, size: int, key: int) -> np.ndarray:
     mask = np.uint64(2**half - 1)
     round_keys = [derive_key(key, number) for number in range(6)]
     result = values.astype(np.uint64)
+    left: np.ndarray
+    right: np.ndarray
     outside = np.arange(len(values))
     while len(outside):
         left, right = result[outside] >> half, result[outside] & mask

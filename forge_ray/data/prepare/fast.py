@@ -88,7 +88,7 @@ class FastEncoder:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "tokenizer.json")
             file.write_bytes(orjson.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
-            self._tokie = tokie.Tokenizer.from_json(str(file))
+            self._tokie: Any = tokie.Tokenizer.from_json(str(file))  # its stubs lack encode_batch_flat
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
         words = [*avoid, *(word["content"] for word in _added_words(spec))]
         self._hard_word, self._hard_ascii_word = _finder(words), _finder(list(filter(str.isascii, words)))
@@ -129,9 +129,11 @@ class FastEncoder:
     def _is_trusted(self, character: str) -> bool:
         # The libraries know different editions of Unicode, so newer letters, marks and digits are out.
         is_known = unicodedata.ucd_3_2_0.category(character).startswith(TRUSTED_CATEGORIES)
-        is_symbol = unicodedata.category(character).startswith("S")
+        category = unicodedata.category(character)
+        is_symbol = category.startswith("S")
         return (
-            (is_known or is_symbol)
+            category.startswith(TRUSTED_CATEGORIES)
+            and (is_known or is_symbol)
             and not (is_symbol and " LATIN " in unicodedata.name(character, ""))  # to tokie, Ⓐ is a letter
             and self._lacking.isdisjoint(self._spell(character)[0][0])
         )
