@@ -9,5 +9,6 @@ patches:
       - {op: move, from: /cluster, path: /spec}
       - {op: replace, path: /kind, value: RayCluster}
       - {op: replace, path: /metadata/name, value: standing}
+      - {op: replace, path: /spec/workerGroupSpecs/0/minReplicas, value: 0}
       # The autoscaler owns this field, and a later `kubectl apply` must not reset it.
       - {op: remove, path: /spec/workerGroupSpecs/0/replicas}

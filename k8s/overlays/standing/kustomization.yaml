@@ -1,4 +1,4 @@
-# A cluster for `ray job submit`, with 1 to 8 spot GPUs and a shared volume.
+# A cluster for `ray job submit`, with 0 to 8 spot GPUs and a shared volume.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
