@@ -22,7 +22,7 @@ THREADS = 4
 class Piece(NamedTuple):
     """One shard's rows of a tensor, and where they lie in its file."""
 
-    index: int
+    shard: int
     start: int
     end: int
     name: str
@@ -74,7 +74,7 @@ class Reader:
 
     @torch.no_grad()
     def _fill(self, pieces: list[Piece], state: State) -> None:
-        index, start = pieces[0].index, pieces[0].start
+        index, start = pieces[0].shard, pieces[0].start
         data = self._read(index, start, pieces[-1].end - start)
         for piece in pieces:
             raw = data[piece.start - start : piece.end - start]
@@ -128,7 +128,7 @@ def _requests(pieces: list[Piece]) -> Iterator[list[Piece]]:
     request: list[Piece] = []
     for piece in pieces:
         if request and (
-            (piece.index, piece.start) != (request[-1].index, request[-1].end)
+            (piece.shard, piece.start) != (request[-1].shard, request[-1].end)
             or piece.end - request[0].start > REQUEST_BYTES
         ):
             yield request

@@ -14,7 +14,7 @@ from forge_ray.checkpoint.catalog import Receipt
 class Generation(NamedTuple):
     attempt: int
     step: int
-    count: int  # type: ignore[assignment]  # of shards
+    shards: int
 
 
 Inventory = dict[tuple[Generation, int], Receipt]
@@ -64,11 +64,11 @@ def newest_whole(inventories: Mapping[str, Inventory]) -> Snapshot | None:
     for node, inventory in inventories.items():
         for generation, index in inventory:
             holders[generation][index].append(node)
-    whole = [generation for generation, shards in holders.items() if len(shards) == generation.count]
+    whole = [generation for generation, shards in holders.items() if len(shards) == generation.shards]
     if not whole:
         return None
     newest = max(whole)
-    nodes = [holders[newest][index] for index in range(newest.count)]
+    nodes = [holders[newest][index] for index in range(newest.shards)]
     return Snapshot(newest, [inventories[held[0]][newest, index] for index, held in enumerate(nodes)], nodes)
 
 

@@ -90,7 +90,7 @@ class Hub:
     @classmethod
     def start(cls, submission: runs.Submission, *, watch_spikes: bool = True) -> Self:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        options = MetricsHub.options(
+        options = MetricsHub.options(  # type: ignore[attr-defined]
             name=f"metrics-hub-{submission.id}",
             scheduling_strategy=here,
             max_concurrency=MOST_OPEN_CALLS,

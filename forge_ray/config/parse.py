@@ -62,7 +62,7 @@ def parse_toml(data: bytes, origin: str) -> Settings:
         raise BadInput(f"{origin} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f"{origin} is not valid TOML: {error}") from None
-    settings = {}
+    settings: Settings = {}
     for section, fields in document.items():
         if not isinstance(fields, dict):
             raise BadInput(f"{origin}: {_unknown(section)}")

@@ -8,6 +8,7 @@ import threading
 import time
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,11 +70,8 @@ class ProcessGroup:
     def collectives_entered(self) -> int:
         """In a hang, the rank with the fewest is the one that the others wait for."""
         with self._lock, contextlib.suppress(RuntimeError):
-            return (
-                0
-                if self._left
-                else sum(each._get_sequence_number_for_group() for each in [*c10d._world.pg_map])
-            )
+            groups: list[Any] = [] if self._left else [*c10d._world.pg_map]
+            return sum(group._get_sequence_number_for_group() for group in groups)
         return 0
 
     def abort(self) -> None:
