@@ -108,7 +108,8 @@ def test_ray_job_submit_trains_in_bf16_and_compiled(ray_cli, real_text, tmp_path
     assert last["train/loss"] < first["train/loss"]
     assert 0 < last["smoothed/mfu"] < 1
     assert result.stdout.count("step 20/20") == 1
-    assert "wandb sync" in result.stdout
+    assert "WANDB_API_KEY" in result.stdout
+    assert "forge-ray sync" in result.stdout
 
 
 def test_ray_job_stop_leaves_a_resumable_run_and_no_actors(ray_cli, tmp_path):
