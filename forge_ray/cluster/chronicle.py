@@ -56,7 +56,7 @@ class Chronicle:
             redone = max(0, before.step - step)
             pause = max(0, first.first_step_began - (before.last_step_ended or time.time()))
             lost = pause + redone * before.step_seconds
-            no_snapshot = " No whole snapshot was left." if redone and source != "snapshot" else ""
+            no_snapshot = " No newer snapshot was left." if redone and source != "snapshot" else ""
             message = f"Regrouped on {where}: {lost:.1f} s lost, {redone} step(s) redone.{no_snapshot}"
             self._event("regroup", message, seconds_lost=lost, steps_redone=redone, **fields)
         self._tell_of_snapshots(group, first.holders or [])

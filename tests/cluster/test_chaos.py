@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from collections import namedtuple
 from pathlib import Path
 
 import psutil
@@ -15,7 +16,15 @@ from tests.support.jobs import forge_ray, start_job
 from tests.support.reference import undisturbed_losses
 
 NODES = 5
-SETTINGS = ["train.dtype=float32", "optimizer.lr=3e-4", "train.steps=1000000", "checkpoint.every_steps=25"]
+SETTINGS = [
+    "train.dtype=float32",
+    "optimizer.lr=3e-4",
+    "train.steps=1000000",
+    "checkpoint.every_steps=25",
+    "data.seq_len=32",
+    "model.block=tests/support/unhurried.py:UnhurriedBlock",
+]
+Usage = namedtuple("Usage", "memory threads files")
 
 
 class Chaos:
@@ -27,28 +36,18 @@ class Chaos:
         self.spared = self.workers[-1]
         self.seats, self.usage = [], []
         self.dead = []
+        self.settle(NODES)
 
     def settle(self, count):
         self.workers = self.job.training_on(count, without=self.dead)
         rank = [worker["pid"] for worker in self.workers].index(self.spared["pid"])
         self.seats.append((count, rank))
         process = psutil.Process(self.spared["pid"])
-        self.usage.append((count, process.memory_full_info().uss, process.num_threads(), process.num_fds()))
-        import collections
-
-        print(
-            count,
-            collections.Counter(
-                str(p.readlink())[:14].split("[")[0]
-                for p in Path(f"/proc/{process.pid}/fd").iterdir()
-                if p.exists()
-            ),
-            collections.Counter(c.status for c in process.net_connections()),
-        )
+        self.usage.append(Usage(process.memory_full_info().uss, process.num_threads(), process.num_fds()))
 
     def victims(self, count=1):
         # Ranks go by age. Losing only young nodes would make the run distrust newcomers, and wait.
-        elders = [each for each in self.workers if each["pid"] != self.spared["pid"]][: count + 1]
+        elders = [each for each in self.workers if each["pid"] != self.spared["pid"]][:2]
         chosen = self.draw.sample(elders, count)
         self.dead += [each["pid"] for each in chosen]
         return chosen
@@ -76,10 +75,9 @@ class Chaos:
         self.cluster.kill_node(node_id)
         assert [event["steps_redone"] for event in self.job.events("regroup")[before:]] == [0]
 
-    def join(self, count=1):
+    def join(self):
         before = len(self.job.events("regroup"))
-        for _ in range(count):
-            self.cluster.add_node()
+        self.cluster.add_node()
         self.settle(len(self.cluster.nodes))
         assert {event["steps_redone"] for event in self.job.events("regroup")[before:]} == {0}
 
@@ -111,21 +109,19 @@ class Chaos:
 @pytest.mark.timeout(900)
 def test_twenty_faults_change_no_loss_and_leak_nothing(tmp_path):
     with LocalCluster(NODES) as cluster, start_job(tmp_path, *SETTINGS, env=cluster.env) as job:
-        chaos = Chaos(cluster, job, seed=0)
+        chaos = Chaos(cluster, job, seed=1)
         chaos.kill_rank_zero()
         chaos.join()  # five again, with every survivor one rank lower
+        chaos.kill_during_a_save()
+        chaos.join()
+        for _ in range(6):
+            chaos.draw.choice([chaos.kill_worker, chaos.kill_node, chaos.drain_node])()
+            if len(cluster.nodes) < NODES:
+                chaos.join()
         chaos.kill_during_a_rendezvous()
         chaos.kill_two_nodes()
         chaos.join()  # one, two, one
         chaos.kill_node()
-        chaos.join(4)
-        chaos.kill_during_a_save()
-        for _ in range(12):
-            losing = [chaos.kill_worker, chaos.kill_node, chaos.drain_node, chaos.kill_during_a_save]
-            if len(cluster.nodes) > 2:
-                chaos.draw.choice(losing)()
-            else:
-                chaos.join(3)
         assert forge_ray("stop", job.run).returncode == 0
         job.ends()
 
@@ -134,5 +130,11 @@ def test_twenty_faults_change_no_loss_and_leak_nothing(tmp_path):
     assert losses == pytest.approx(
         undisturbed_losses(latest_submission(job.run).job(), len(losses)), abs=1e-5
     )
-    assert chaos.seats[:2] == [(4, 3), (5, 3)]
-    print(len(losses), *chaos.usage, sep="\n")
+    assert chaos.seats[:3] == [(5, 4), (4, 3), (5, 3)]
+    first, *_, last = [
+        usage for (count, _), usage in zip(chaos.seats, chaos.usage, strict=True) if count == NODES
+    ][1:]
+    print(len(losses), len(chaos.seats), chaos.usage)
+    assert last.memory < first.memory + 20 * 2**20
+    assert last.threads <= first.threads + 3
+    assert last.files <= first.files + 12

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -14,17 +13,11 @@ from forge_ray.metrics.history import history
 from forge_ray.runs import latest_submission
 from forge_ray.storage import Folder
 from tests.support.jobs import forge_ray, start_job
-from tests.support.servers import CHECKOUT, free_port, is_listening, missing, program, running, wait_for
+from tests.support.ray_head import is_alive, ray_head
+from tests.support.servers import missing, wait_for
 
 SMALL = "model.dim=64 model.n_layers=2 model.n_heads=4 model.n_kv_heads=2 model.ffn_dim=128 data.seq_len=64"
 SHORT = "train.steps=20 train.global_batch=4 optimizer.warmup_steps=2 optimizer.lr=3e-3 eval.sequences=4"
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_a_private_cluster_listens_on_loopback_only_and_is_gone_at_exit(tmp_path):
@@ -49,31 +42,8 @@ def test_a_private_cluster_listens_on_loopback_only_and_is_gone_at_exit(tmp_path
 
 @pytest.fixture(scope="module")
 def ray_cli(tmp_path_factory):
-    folder, ports = tmp_path_factory.mktemp("head"), (free_port(), free_port())
-    env = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
-        "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{ports[1]}",
-    }
-
-    def ray(*arguments):
-        return subprocess.run(
-            [program("ray"), *arguments], env=env, cwd=CHECKOUT, capture_output=True, text=True
-        )
-
-    head = [program("ray"), "start", "--head", "--block", "--num-cpus=2", f"--port={ports[0]}"]
-    with running(
-        [*head, f"--dashboard-port={ports[1]}"], folder / "head.log", env=env, cwd=CHECKOUT
-    ) as process:
-        wait_for(
-            lambda: is_listening(ports[1]) and "Ray runtime started" in (folder / "head.log").read_text(),
-            "Ray",
-        )
+    with ray_head(tmp_path_factory.mktemp("head")) as ray:
         yield ray
-        for child in psutil.Process(process.pid).children(recursive=True):
-            if is_alive(child):
-                child.kill()
 
 
 @pytest.fixture(scope="module")
