@@ -28,7 +28,7 @@ from tests.support.servers import running, wait_for
 
 NODES = 3
 NOTICE_SECONDS = 10
-CALM_SECONDS = 4
+CALM_SECONDS = 3
 ENDLESS = "train.steps=1000000"
 TOKENS_PER_STEP = 8 * 128
 
@@ -179,7 +179,7 @@ def single(options):
     for side, faults in ((Ours, CYCLE + FREEZES), (Recipe, CYCLE)):
         with contextlib.ExitStack() as stack:
             scene, spans = Scene(stack, side), []
-            for number, fault in enumerate(faults * options.rounds):
+            for number, fault in enumerate((faults * options.rounds)[:-1]):
                 time.sleep(CALM_SECONDS + number % 7 * 0.37)  # at no fixed distance from a save
                 began = time.time()
                 fault(scene)
@@ -189,6 +189,7 @@ def single(options):
         print(f"{side.name}: first step {steps[0].ended - scene.submitted:.1f} s after the start", flush=True)
         for name, began, ended in spans:
             costs[name, side].append(cost(steps, began, ended))
+            print(f"  {name}: {np.round(costs[name, side][-1], 2)}", flush=True)
     print("\nmedians: seconds without a step, and seconds of work redone")
     for name in dict.fromkeys(fault.__name__ for fault in CYCLE + FREEZES):
         idle, redone, in_use = np.median(costs[name, Ours], axis=0)

@@ -105,7 +105,7 @@ def latest_submission(run: Folder) -> Submission:
 
 def refuse_if_alive(run: Folder, earlier: Submission | None) -> None:
     """Watches the lease of a submission that has not ended, for up to LEASE_SECONDS."""
-    if earlier and _is_alive(earlier):
+    if earlier and is_alive(earlier):
         raise _taken(run)
 
 
@@ -140,7 +140,8 @@ def fork_command(parent: str, name: str, changes: list[str]) -> str:
     return shlex.join(["forge-ray", "train", f"run.fork_from={parent}", f"run.name={name}", *changes])
 
 
-def _is_alive(submission: Submission) -> bool:
+def is_alive(submission: Submission) -> bool:
+    """Waits for its next renewal, its ending, or the end of its lease."""
     seen = submission.last_renewal()
     if time.time() - seen > SURELY_DEAD_SECONDS:
         return False

@@ -1,6 +1,7 @@
 import pytest
 
 from forge_ray import runs
+from forge_ray.commands.stop import stop
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
 
@@ -38,3 +39,11 @@ def test_a_newer_format_is_refused(run):
     submission = runs.submit(run, {"format_version": runs.FORMAT_VERSION + 1, "time": 0})
     with pytest.raises(BadInput, match="newer forge-ray"):
         submission.record()
+
+
+def test_stop_asks_even_a_job_whose_lease_has_lapsed(run, monkeypatch, capsys):
+    submission = runs.submit(run, {})
+    monkeypatch.setattr(runs, "LEASE_SECONDS", 0)
+    stop(run)
+    assert submission.stop_requested()
+    assert "The run is interrupted" in capsys.readouterr().out

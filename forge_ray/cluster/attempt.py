@@ -164,6 +164,8 @@ class Attempt:
             before_step=profiler.step,
         )
         tracker.flush(2)  # this worker may be released as soon as it has left
+        # Closing our connections early could break a peer's last collective.
+        self._group.meet(store, "done", world_size)
         return finished
 
     def _restore(self, engine: Engine, state: State) -> Restored:

@@ -49,10 +49,7 @@ class ProcessGroup:
     def join(self, rank: int, world_size: int) -> dist.Store:
         store = dist.TCPStore(*self._store_address, timeout=RENDEZVOUS)
         # Torch's own rendezvous cannot be interrupted, so first wait here until everyone has come.
-        store.add("arrived", 1)
-        while store.add("arrived", 0) < world_size:
-            self.check()
-            time.sleep(0.002 * min(world_size, 50))
+        self.meet(store, "arrived", world_size)
         c10d._world.group_count = 0  # a failed join leaves it raised, and the keys would then differ
         if self._device.type == "cuda":
             dist.init_process_group("nccl", store=store, rank=rank, world_size=world_size, timeout=COLLECTIVE)
@@ -61,6 +58,13 @@ class ProcessGroup:
             c10d._set_pg_timeout(COLLECTIVE)
         self.check()
         return dist.PrefixStore("forge", store)
+
+    def meet(self, store: dist.Store, occasion: str, world_size: int) -> None:
+        """A barrier that an abort can break."""
+        store.add(occasion, 1)
+        while store.add(occasion, 0) < world_size:
+            self.check()
+            time.sleep(0.002 * min(world_size, 50))
 
     def check(self) -> None:
         """An aborted collective may return garbage, so nothing computed since may be kept."""

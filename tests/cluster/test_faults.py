@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from forge_ray.runs import latest_submission
+from tests.support.cluster import LocalCluster
 from tests.support.jobs import forge_ray, start_job
 from tests.support.reference import undisturbed_losses
 from tests.support.servers import wait_for
@@ -172,14 +173,12 @@ def test_draining_the_only_node_saves_durably_and_an_impossible_wait_has_a_deadl
     assert "Each needs 1 CPU" in job.log
 
 
-def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(shared_cluster, tmp_path):
+def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(tmp_path):
     """The node only claims a GPU, so the worker that is given it cannot start."""
-    shared_cluster.resize(0)
-    with start_job(tmp_path, "cluster.max_workers=1", env=shared_cluster.env) as job:
+    with LocalCluster() as cluster, start_job(tmp_path, "cluster.max_workers=1", env=cluster.env) as job:
         job.until(lambda: "Run " in job.log, "the submission")
-        shared_cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
+        cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
         job.ends(code=1)
-    shared_cluster.resize(0)
     assert "Workers keep failing to start" in job.log
     assert "CUDA" in job.log
 

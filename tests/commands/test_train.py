@@ -62,13 +62,17 @@ def test_two_workers_give_the_losses_of_a_plain_transformers_loop(parent):
     assert parent.saved_steps() == [10, 20, 30]
 
 
-def test_the_rate_is_tokens_over_wall_time_with_accumulation(parent):
-    rows = json_lines(forge_ray("history", parent.run).stdout)
-    assert [row["step"] for row in rows] == [5, 10, 15, 20, 25, 30]
+def assert_rates_are_tokens_over_wall_time(rows):
     for before, row in itertools.pairwise(rows):
         assert row["train/tokens_per_sec"] == pytest.approx(
             5 * 8 * 128 / (row["time"] - before["time"]), rel=0.01
         )
+
+
+def test_the_rate_is_true_with_accumulation(parent):
+    rows = json_lines(forge_ray("history", parent.run).stdout)
+    assert [row["step"] for row in rows] == [5, 10, 15, 20, 25, 30]
+    assert_rates_are_tokens_over_wall_time(rows)
 
 
 def test_a_finished_run_does_nothing(parent):
@@ -93,6 +97,7 @@ def test_config_toml_alone_gives_the_same_losses_through_a_kill_and_another_work
     assert (restore["source"], restore["world_size"]) == ("checkpoint", 1)
     assert 0 < restore["step"] < 30
     assert resumed.losses() == pytest.approx(parent.losses(), abs=1e-4)
+    assert_rates_are_tokens_over_wall_time(json_lines(forge_ray("history", resumed.run).stdout)[-2:])
 
 
 def test_forks_continue_from_their_parent_and_leave_it_alone(parent, env, tmp_path):

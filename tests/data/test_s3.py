@@ -107,11 +107,11 @@ def test_a_run_trains_through_a_crash_and_resumes(server, local, remote, tmp_pat
         finally:
             server.start()
         before = max(job.until(job.saved_steps, "the checkpoints"))
-        job.until(lambda: max(job.saved_steps()) > before, "a checkpoint after the crash")
+        job.until(lambda: max(job.saved_steps(), default=0) > before, "a checkpoint after the crash")
         stopped = stop(job)
     with train(tmp_path / "second.log") as process:
         job = RunningJob(process, run, tmp_path / "second.log")
-        job.until(lambda: max(job.saved_steps()) > stopped, "a checkpoint after the resume")
+        job.until(lambda: max(job.saved_steps(), default=0) > stopped, "a checkpoint after the resume")
         last = stop(job)
     losses = job.losses()
     assert sorted(losses) == list(range(1, last + 1))

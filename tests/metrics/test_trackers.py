@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -242,6 +242,7 @@ def test_sync_says_what_is_wrong(tmp_path, monkeypatch):
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.text(max_size=300) | st.text("./a_ ", max_size=8), st.text("./a_ ", max_size=8))
+@example(":/0", "_.._")
 def test_any_name_becomes_one_that_mlflow_takes(name, other):
     from mlflow.utils.validation import _validate_metric_name
 

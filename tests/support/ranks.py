@@ -104,6 +104,7 @@ def _serve(pipe):
 
 def _in_group(backend, address, rank, world_size, function, args, kwargs):
     torch.set_num_threads(1)
+    _leave_group()  # only now, or a quick rank could break a slow one's last collective
     try:
         if backend == "nccl":
             torch.cuda.set_device(rank)
@@ -111,7 +112,10 @@ def _in_group(backend, address, rank, world_size, function, args, kwargs):
             dist.init_process_group(backend, address, timedelta(seconds=120), world_size, rank)
         return function(*args, **kwargs), None
     except Exception:
+        _leave_group()
         return None, traceback.format_exc()
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+
+
+def _leave_group():
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -9,6 +9,7 @@ import sys
 import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 from tests.support.servers import free_port, running, wait_for
 
@@ -60,7 +61,7 @@ class MLflowServer(contextlib.ExitStack):
         """Step and value of every point, repeats included."""
         points = []
         for run in self.runs(name):
-            query = f"run_id={run['info']['run_id']}&metric_key={metric}&max_results=25000"
+            query = f"run_id={run['info']['run_id']}&metric_key={quote(metric)}&max_results=25000"
             points += self.call(f"metrics/get-history?{query}").get("metrics", [])
         return sorted((int(point["step"]), point["value"]) for point in points)
 

@@ -123,7 +123,7 @@ def _tracker_class(name: str) -> type[Tracker]:
 def safe_name(name: str) -> str:
     """A name that every tracker accepts. One that had to change gets a checksum, so no two become one."""
     parts = [re.sub(r"[^\w.\- ]", "_", part, flags=re.ASCII).strip(". ") for part in name.split("/")]
-    safe = "/".join(part for part in parts if part).lstrip("_")[:200]
+    safe = "/".join(part for part in parts if part).lstrip("_/. ")[:200]
     return (
         name
         if safe == name and name
