@@ -121,19 +121,21 @@ def test_forks_continue_from_their_parent_and_leave_it_alone(parent, env, tmp_pa
 def test_the_printed_commands_find_planted_garbage_and_give_a_run_without_the_spike(env, tmp_path):
     draw = random.Random(0)
     documents = [" ".join(draw.choices(["alpha", "beta", "gamma", "delta"], k=60)) for _ in range(450)]
-    documents.append("GARBAGE".join("".join(draw.choices("#$%&*0123456789", k=20)) for _ in range(3)))
+    documents.append("GARBAGE" + "".join(draw.choices("#$%&*0123456789", k=50)))
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
-    data = tmp_path / "data"
-    assert (
-        forge_ray("prepare", tmp_path / "text.jsonl", "--output", data, "--tokenizer", "bytes").returncode
-        == 0
-    )
 
     def garbage_steps(seed):
         stream = Stream(Job(run=Run(seed=seed), data=Data(path=str(data))))
-        return [step for step in range(1, 141) if (stream.batch(step, range(8)).inputs == ord("G")).any()]
+        targets = {step: stream.batch(step, range(8)).targets for step in range(1, 141)}
+        return [step for step, ids in targets.items() if ((ids > ord(" ")) & (ids < ord("a"))).any()]
 
-    # While the loss still falls steeply, nothing stands out from it.
+    # One spike, after the loss has stopped falling steeply: the garbage lies in one sample, of a late step.
+    for shuffle in range(20):
+        data = tmp_path / f"data-{shuffle}"
+        options = ["--output", data, "--tokenizer", "bytes", "--seed", shuffle]
+        assert forge_ray("prepare", tmp_path / "text.jsonl", *options).returncode == 0
+        if max(len(garbage_steps(seed)) for seed in range(3)) == 1:
+            break
     seed = next(seed for seed in range(100) if 90 < min(garbage_steps(seed), default=0) < 130)
     settings = [f"data.path={data}", f"run.seed={seed}", "train.steps=140", *on(1)]
     job = finished(tmp_path, env, *settings, "checkpoint.every_steps=10", "checkpoint.keep=1")

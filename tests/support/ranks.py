@@ -114,6 +114,9 @@ def _in_group(backend, address, rank, world_size, function, args, kwargs):
     except Exception:
         _leave_group()
         return None, traceback.format_exc()
+    finally:
+        if backend == "nccl":  # its ranks must leave together
+            _leave_group()
 
 
 def _leave_group():
