@@ -176,7 +176,7 @@ def cost(steps, began, ended):
 
 def single(options):
     costs = defaultdict(list)
-    for side, faults in ((Ours, CYCLE + FREEZES), (Recipe, CYCLE)):
+    for side, faults in ((Recipe, CYCLE), (Ours, CYCLE + FREEZES)):
         with contextlib.ExitStack() as stack:
             scene, spans = Scene(stack, side), []
             for number, fault in enumerate((faults * options.rounds)[:-1]):
@@ -235,7 +235,7 @@ def overhead(_):
         "model.n_kv_heads=4",
         "model.ffn_dim=2048",
     ]
-    for name, seconds, overlap, settings in (("tiny", 60, 0.2, []), ("100M", 270, 6, large)):
+    for name, seconds, overlap, settings in (("tiny", 40, 0.2, []), ("100M", 150, 4, large)):
         # Checkpoints come more often than the default 600 s, so that one falls within the measurement.
         settings = [*settings, "metrics.log_interval=1", "metrics.enable_mlflow=false"]
         with contextlib.ExitStack() as stack:

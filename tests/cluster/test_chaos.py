@@ -131,10 +131,9 @@ def test_twenty_faults_change_no_loss_and_leak_nothing(tmp_path):
         undisturbed_losses(latest_submission(job.run).job(), len(losses)), abs=1e-5
     )
     assert chaos.seats[:3] == [(5, 4), (4, 3), (5, 3)]
-    first, *_, last = [
-        usage for (count, _), usage in zip(chaos.seats, chaos.usage, strict=True) if count == NODES
-    ][1:]
-    print(len(losses), len(chaos.seats), chaos.usage)
+    # Like with like: rank 0 also hosts the rendezvous.
+    alike = [usage for seat, usage in zip(chaos.seats, chaos.usage, strict=True) if seat == (NODES, 0)]
+    first, *_, last = alike
     assert last.memory < first.memory + 20 * 2**20
     assert last.threads <= first.threads + 3
-    assert last.files <= first.files + 12
+    assert last.files <= first.files + 8
