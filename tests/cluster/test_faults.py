@@ -73,6 +73,16 @@ def no_actors_are_left(cluster):
     return wait_for(lambda: not any(cluster.processes(title) for title in titles), "the actors to go")
 
 
+def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(tmp_path):
+    """The node only claims a GPU, so the worker that is given it cannot start."""
+    with LocalCluster() as cluster, start_job(tmp_path, "cluster.max_workers=1", env=cluster.env) as job:
+        job.until(lambda: "Run " in job.log, "the submission")
+        cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
+        job.ends(code=1)
+    assert "Workers keep failing to start" in job.log
+    assert "CUDA" in job.log
+
+
 def test_frozen_ranks_are_named_and_a_run_below_its_minimum_waits_with_its_state(three_nodes, tmp_path):
     with start_job(tmp_path, *ENDLESS, "cluster.min_workers=2", env=three_nodes.env) as job:
         first, second, third = job.training_on(3)
@@ -171,16 +181,6 @@ def test_draining_the_only_node_saves_durably_and_an_impossible_wait_has_a_deadl
     assert job.saved_steps() == [max(job.losses())]
     assert "with 0 of 1 workers" in job.log
     assert "Each needs 1 CPU" in job.log
-
-
-def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(tmp_path):
-    """The node only claims a GPU, so the worker that is given it cannot start."""
-    with LocalCluster() as cluster, start_job(tmp_path, "cluster.max_workers=1", env=cluster.env) as job:
-        job.until(lambda: "Run " in job.log, "the submission")
-        cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
-        job.ends(code=1)
-    assert "Workers keep failing to start" in job.log
-    assert "CUDA" in job.log
 
 
 def test_a_drain_of_the_head_saves_and_asks_for_another_submission(shared_cluster, tmp_path):
