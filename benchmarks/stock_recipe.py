@@ -15,7 +15,7 @@ import ray.train
 import torch
 from ray.train.torch import TorchTrainer
 
-# About 4 s of the tiny model. Saving more often than Ray Train polls its workers (2 s) would stall them.
+# About 8 s of the tiny model. Saving more often than Ray Train polls its workers (2 s) would stall them.
 CHECKPOINT_STEPS = 100
 
 
