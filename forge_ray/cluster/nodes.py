@@ -103,7 +103,7 @@ def _worker_need(job: Job) -> Need:
 
 
 def preflight(job: Job, shared_paths: list[str]) -> Need:
-    """Refuse a job that the nodes cannot see or hold. Nodes that come later are checked as they come."""
+    """Refuse a job that the nodes cannot see or hold. Each worker is checked again as it comes."""
     need = _worker_need(job)
     for machine, resources in _survey(need, shared_paths):
         if not machine.node_is_named_in(job.cluster.exclude):
@@ -140,9 +140,17 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
     )
 
 
+def _kind(offer: Mapping[str, float]) -> frozenset:
+    """Its devices and labels. Memory is left out, since Ray reports what was free when the node started."""
+    own = ("node:", "memory", "object_store_memory")
+    return frozenset((name, amount) for name, amount in offer.items() if not name.startswith(own))
+
+
 def _survey(need: Need, paths: list[str], timeout: float = 20) -> list[tuple[Machine, dict[str, float]]]:
-    """The nodes that could host a worker now, and their resources."""
-    resources = {node: offer for node, offer in node_resources().items() if need.slots(offer)}
+    """One node of each kind that could host a worker now, and its resources. Each costs a new process."""
+    offers = {node: offer for node, offer in node_resources().items() if need.slots(offer)}
+    kinds = {(node == own_id(), _kind(offer)): node for node, offer in offers.items()}
+    resources = {node: offers[node] for node in kinds.values()}
     here, gpu_index = own_id(), 0 if need.gpus else None
     remote = ray.remote(num_cpus=0, runtime_env=need.runtime_env)(describe_machine)
     calls = [remote.options(**on_node(node)).remote(paths, gpu_index) for node in resources if node != here]

@@ -10,16 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.train.backend import BackendConfig
-from ray.train.v2._internal.execution.controller.controller import TrainController
-from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
-from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
-from ray.train.v2._internal.execution.worker_group import WorkerGroupPollStatus, WorkerStatus
-from ray.train.v2.api.exceptions import WorkerGroupError
 
 from forge_ray.cluster.nodes import on_node, own_id
 from forge_ray.cluster.roster import Assignment
 from forge_ray.cluster.supervisor import Supervisor
+from forge_ray.imports import without_collecting
+
+with without_collecting():  # here, because the controller's process begins by importing this module
+    from ray.train.backend import BackendConfig
+    from ray.train.v2._internal.execution.controller.controller import TrainController
+    from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
+    from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
+    from ray.train.v2._internal.execution.worker_group import WorkerGroupPollStatus, WorkerStatus
+    from ray.train.v2.api.exceptions import WorkerGroupError
 
 # The supervisor waits for news by itself, so the controller need only pause for other calls.
 PAUSE_SECONDS = 0.01
@@ -124,7 +127,8 @@ def elastic_trainer(
 ) -> Any:
     """A TorchTrainer, made with its usual arguments."""
     controller = ray.remote(num_cpus=0, **on_node(own_id()))(ElasticController).remote(assignment)
-    from ray.train.torch import TorchTrainer  # not at the top: the controller has no use for torch
+    with without_collecting():
+        from ray.train.torch import TorchTrainer  # not at the top: the controller has no use for torch
 
     class ElasticTorchTrainer(TorchTrainer):
         def _get_train_func(self) -> Any:

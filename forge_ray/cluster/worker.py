@@ -18,6 +18,7 @@ from forge_ray.cluster.messages import Failure, Outcome, Seat, Status
 from forge_ray.cluster.nodes import describe_machine
 from forge_ray.engine.machine import Machine
 from forge_ray.errors import ForgeError
+from forge_ray.imports import without_collecting
 
 if TYPE_CHECKING:
     from forge_ray.cluster.attempt import Attempt
@@ -55,8 +56,9 @@ class TrainWorker:
     def warm_up(self, job: Job, submission: Submission, hub: Hub) -> None:
         try:
             # Not at the top: they bring torch, and the supervisor imports this module too.
-            import forge_ray.cluster.attempt  # noqa: F401
-            from forge_ray.cluster.resident import Resident
+            with without_collecting():
+                import forge_ray.cluster.attempt  # noqa: F401
+                from forge_ray.cluster.resident import Resident
 
             self._resident = Resident(job, submission, hub, self._gpu_index)
             self._announce(Status(is_warm=True))

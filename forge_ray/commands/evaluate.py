@@ -9,6 +9,7 @@ from forge_ray.checkpoint import catalog
 from forge_ray.config import Job
 from forge_ray.data.stream import HeldOut, dataset_names, open_held_out
 from forge_ray.errors import BadInput
+from forge_ray.imports import without_collecting
 from forge_ray.storage import Folder
 
 TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
@@ -51,13 +52,14 @@ def print_evaluation(
 
 def _score(job: Job, entry: catalog.Entry, held_out: dict[str, HeldOut], limit: int) -> dict[str, float]:
     # Imported here so that bad input is refused before torch loads.
-    import torch
+    with without_collecting():
+        import torch
 
-    from forge_ray.checkpoint.reader import Reader
-    from forge_ray.engine.device import Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
-    from forge_ray.engine.evaluation import evaluate
-    from forge_ray.engine.loss import Scorer
-    from forge_ray.model.build import build, materialize
+        from forge_ray.checkpoint.reader import Reader
+        from forge_ray.engine.device import Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
+        from forge_ray.engine.evaluation import evaluate
+        from forge_ray.engine.loss import Scorer
+        from forge_ray.model.build import build, materialize
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(job, device)

@@ -10,6 +10,7 @@ from forge_ray.checkpoint import catalog
 from forge_ray.config import Job
 from forge_ray.engine.origin import TOKENIZER_FILE
 from forge_ray.errors import BadInput
+from forge_ray.imports import without_collecting
 from forge_ray.model.hf_config import config_json
 from forge_ray.model.layout import Part, layout
 from forge_ray.model.shape import is_custom
@@ -48,10 +49,11 @@ def export_run(run: str, output: str, step: int | None = None, dtype: str = "flo
 
 def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> None:
     # Imported here so that bad input is refused before torch loads.
-    import torch
+    with without_collecting():
+        import torch
 
-    from forge_ray.checkpoint.reader import Reader
-    from forge_ray.model import hf_weights
+        from forge_ray.checkpoint.reader import Reader
+        from forge_ray.model import hf_weights
 
     reader = Reader(entry.source())
     if is_custom(job.model):

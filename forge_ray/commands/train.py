@@ -19,6 +19,7 @@ from forge_ray.commands.plan import Plan
 from forge_ray.commands.provenance import code_changes, make_record, write_files
 from forge_ray.commands.stop_requests import StopRequests
 from forge_ray.errors import BadInput, ForgeError, Interrupted
+from forge_ray.imports import without_collecting
 from forge_ray.metrics.secrets import redact
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
 from forge_ray.storage import Folder
@@ -87,8 +88,9 @@ def _launch(plan: Plan, submission: Submission, hub: Hub, need: Need, requests: 
         hub.event("fork", f"Forking from {record['parent']}.", parent=record["parent"])
         copy_into(submission, plan.fork_source)
 
-    from forge_ray.cluster.launch import launch
-    from forge_ray.cluster.roster import Assignment
+    with without_collecting():
+        from forge_ray.cluster.launch import launch
+        from forge_ray.cluster.roster import Assignment
 
     shared = [submission.folder.path("submission.json")] if plan.run.is_local else []
     last_save = LastSave(plan.first_step, time.time())

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from forge_ray import runs
 from forge_ray.errors import BadInput
+from forge_ray.imports import without_collecting
 from forge_ray.metrics.history import events_in, rows_in
 from forge_ray.metrics.journal import Journal
 from forge_ray.metrics.secrets import redact
@@ -113,7 +114,8 @@ class Follower:
 
 def _tracker_class(name: str) -> type[Tracker]:
     module, _, attribute = BUILT_IN.get(name, name).partition(":")
-    found = getattr(importlib.import_module(module), attribute, None)
+    with without_collecting():
+        found = getattr(importlib.import_module(module), attribute, None)
     if not (isinstance(found, type) and issubclass(found, Tracker)):
         raise BadInput(f"metrics.trackers: {name} is not a subclass of forge_ray.Tracker.")
     return found
