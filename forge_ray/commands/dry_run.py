@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from forge_ray.commands.plan import Plan
 from forge_ray.config.parse import to_toml
 from forge_ray.engine.fit import device_bytes
-from forge_ray.engine.machine import GIB, staging_bytes, state_bytes
+from forge_ray.engine.machine import staging_bytes, state_bytes
+from forge_ray.metrics.lines import size
 from forge_ray.model.shape import flops_per_token, parameter_count
 
 
@@ -21,14 +22,14 @@ def _figures(plan: Plan) -> Iterator[str]:
     yield f"FLOPs per token: {flops_per_token(job.model, job.data.seq_len):,}"
     yield f"tokens: {per_step:,} a step, {per_step * (job.train.steps - plan.origin.step):,} in all"
     yield from plan.stream.plan()
-    yield f"checkpoint: {_size(state_bytes(job))}, and {job.checkpoint.keep} are kept"
+    yield f"checkpoint: {size(state_bytes(job))}, and {job.checkpoint.keep} are kept"
     for workers in sorted({job.cluster.min_workers, job.most_workers}):
         micro_batch = min(job.train.micro_batch or 1, -(-job.train.global_batch // workers))
         snapshots = job.checkpoint.snapshots * 2 * min(2, workers) * state_bytes(job) // workers
         on_gpu, buffers = device_bytes(job, workers, micro_batch, "cuda"), staging_bytes(job, workers)
         yield (
-            f"estimated memory at {workers} worker(s): {_size(on_gpu)} per GPU at micro-batch {micro_batch}; "
-            f"on the host, for each GPU, {_size(buffers)} of buffers and {_size(snapshots)} of object store"
+            f"estimated memory at {workers} worker(s): {size(on_gpu)} per GPU at micro-batch {micro_batch}; "
+            f"on the host, for each GPU, {size(buffers)} of buffers and {size(snapshots)} of object store"
         )
     if plan.earlier and plan.earlier.state() == "running":
         yield f"{plan.run} is running, so this job would be refused"
@@ -40,7 +41,3 @@ def _figures(plan: Plan) -> Iterator[str]:
         yield f"would start {plan.run}" + (
             f" as a fork from step {plan.origin.step}" if plan.fork_source else ""
         )
-
-
-def _size(count: int) -> str:
-    return f"{count / GIB:,.1f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"

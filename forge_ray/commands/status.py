@@ -102,11 +102,11 @@ def _ranks(found: dict[str, Any]) -> Iterator[str]:
 
 def _checkpoints(entries: list[dict[str, int]]) -> Iterator[str]:
     if entries:
-        yield f"Checkpoints ({_size(sum(entry['bytes'] for entry in entries))} in all):"
+        yield f"Checkpoints ({lines.size(sum(entry['bytes'] for entry in entries))} in all):"
         if len(entries) > RECENT_CHECKPOINTS:
             yield f"  {len(entries) - RECENT_CHECKPOINTS} earlier ones (--json lists all)"
         yield from (
-            f"  step {each['step']}  {_size(each['bytes'])}" for each in entries[-RECENT_CHECKPOINTS:]
+            f"  step {each['step']}  {lines.size(each['bytes'])}" for each in entries[-RECENT_CHECKPOINTS:]
         )
 
 
@@ -116,7 +116,3 @@ def _events(events: list[dict[str, Any]]) -> Iterator[str]:
     for event in events[-RECENT_EVENTS:]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(event["time"]))
         yield f"  {when}  {lines.event_line(event).splitlines()[0]}"
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -16,10 +16,14 @@ def duration(seconds: float) -> str:
 
 
 def short_count(count: float) -> str:
-    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if abs(count) >= size * 0.9995:
-            return f"{count / size:.3g}{letter}"
+    for unit, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(count) >= unit * 0.9995:
+            return f"{count / unit:.3g}{letter}"
     return f"{count:.3g}"
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def seconds_left(step: int, planned: int | None, metrics: Mapping[str, Any]) -> float | None:
