@@ -3,11 +3,13 @@
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import orjson
 from torch.distributed import Store
 
 from forge_ray.checkpoint.catalog import Entry, LastSave, Receipt, shard_name
+from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.retention import is_milestone, prune
 from forge_ray.checkpoint.shard_file import ShardFile
 from forge_ray.checkpoint.state import State
@@ -29,6 +31,7 @@ class DurableSaver:
         submission: Submission,
         settings: Checkpoint,
         state: State,
+        copier: Copier,
         *,
         attempt: int,
         rank: int,
@@ -37,7 +40,7 @@ class DurableSaver:
         event: Callable[..., None],
         before_commit: Callable[[], object],
     ) -> None:
-        self._submission, self._settings, self._state = submission, settings, state
+        self._submission, self._settings, self._state, self._copier = submission, settings, state, copier
         self._attempt, self._rank, self._store = attempt, rank, store
         self._event, self._before_commit = event, before_commit
         self.committed = last  # known on rank 0
@@ -63,7 +66,9 @@ class DurableSaver:
         return any(step // every > self.begun.step // every for every in cadences if every)
 
     def time_is_due(self) -> bool:
-        return self._rank == 0 and time.time() - self.begun.time >= self._settings.every_seconds
+        """Never while the last one is under way, which training would have to wait for."""
+        is_late = time.time() - self.begun.time >= self._settings.every_seconds
+        return self._rank == 0 and is_late and self.wait(0)
 
     def check(self) -> None:
         if self._fatal:
@@ -76,8 +81,8 @@ class DurableSaver:
         if self._rank >= self._state.count:  # a replica of a lower rank's shard
             return
         self._file = self._file or ShardFile(self._state)
-        self._file.capture()
-        self._thread = threading.Thread(target=self._save, args=(self._file, step), name="save", daemon=True)
+        arguments = (self._file, self._copier.capture(self._file), step)
+        self._thread = threading.Thread(target=self._save, args=arguments, name="save", daemon=True)
         self._thread.start()
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -110,9 +115,10 @@ class DurableSaver:
         self._give_up = threading.Event()
         self._failing = None
 
-    def _save(self, file: ShardFile, step: int) -> None:
+    def _save(self, file: ShardFile, copy: Future, step: int) -> None:
         entry = Entry.new(self._submission, self._attempt, step)
         try:
+            copy.result()
             data, receipt = file.seal()
             if not self._persist(step, lambda: entry.folder.write(shard_name(self._rank), data.data)):
                 return

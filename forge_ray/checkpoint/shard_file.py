@@ -37,7 +37,7 @@ class ShardFile:
 
     @torch.no_grad()
     def capture(self) -> None:
-        """Copy the live state. This is the only part of a save that training waits for."""
+        """Copy the live state. This is the only part of a save that an update waits for."""
         for copy, shard in zip(self._copies, self._shards.values(), strict=True):
             copy.copy_(shard.local, non_blocking=True)
         if self._on_gpu:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from forge_ray.checkpoint.catalog import LastSave, find
+from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.restore import Restored, restore
@@ -114,10 +115,13 @@ class Attempt:
             attempt=seat.attempt,
         )
         self._cleanup.callback(tracker.close, timeout=0)
+        copier = Copier(resident.device, overlaps=job.checkpoint.overlap)
+        self._cleanup.callback(copier.close)
         self._durable = durable = DurableSaver(
             resident.submission,
             job.checkpoint,
             state,
+            copier,
             attempt=seat.attempt,
             rank=seat.rank,
             store=store,
@@ -127,10 +131,11 @@ class Attempt:
         )
         self._cleanup.callback(durable.abandon)
         self._group.check()
-        self._snapshots = self._plan_snapshots(state, restored)
+        self._snapshots = self._plan_snapshots(state, copier, restored)
         saves = Saves(
             durable,
             self._snapshots,
+            copier,
             self._wishes,
             patience=job.cluster.wait_seconds,
             check_not_aborted=self._group.check,
@@ -188,7 +193,7 @@ class Attempt:
         self._progress.step, self._restored = restored.step, restored
         return restored
 
-    def _plan_snapshots(self, state: State, restored: Restored) -> SnapshotSaver | None:
+    def _plan_snapshots(self, state: State, copier: Copier, restored: Restored) -> SnapshotSaver | None:
         seat = self.seat
         fitting = placement(seat.node_by_rank[: state.count], seat.room, largest_shard_bytes(state))
         self._holders = holders = fitting if self._job.checkpoint.snapshots else []
@@ -199,7 +204,7 @@ class Attempt:
             keepers = [seat.keepers[node] for node in holders[seat.rank]]
             deposit = partial(keeper.deposit, keepers, seat.rank, self._group.aborted)
         whole = seat.snapshot.generation if seat.snapshot and restored.source == "snapshot" else None
-        return SnapshotSaver(state, seat.attempt, deposit, whole)
+        return SnapshotSaver(state, copier, seat.attempt, deposit, whole)
 
     def _event_once(self, kind: str, message: str, **fields: Any) -> None:
         """For what every rank notices alike."""

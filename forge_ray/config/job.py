@@ -46,6 +46,7 @@ class Checkpoint(Section):
     keep: PositiveInt = 3
     keep_every: PositiveInt | None = None
     snapshots: bool = True
+    overlap: bool = False  # copy to host memory beside the next step
 
 
 class Job(Section):

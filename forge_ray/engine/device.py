@@ -63,6 +63,13 @@ class Moment:
         return earlier.event.elapsed_time(self.event) / 1000 if self.event else self.counter - earlier.counter
 
 
+Span = tuple[Moment, Moment]
+
+
+def seconds_in(spans: list[Span]) -> float:
+    return sum(stop.seconds_since(start) for start, stop in spans)
+
+
 class Clock:
     """Puts the device's moments on the wall clock, however late someone asks."""
 
@@ -87,11 +94,11 @@ class Clock:
 
 
 class Stopwatch:
-    """Collects the spans in which this rank computes. Collectives lie between them."""
+    """Collects spans of the device's time, such as those in which a rank computes between collectives."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.spans: list[tuple[Moment, Moment]] = []
+        self.spans: list[Span] = []
         self.started: Moment | None = None
 
     def start(self, *_: object) -> None:
@@ -108,6 +115,6 @@ class Stopwatch:
         yield
         self.stop()
 
-    def take(self) -> list[tuple[Moment, Moment]]:
+    def take(self) -> list[Span]:
         spans, self.spans = self.spans, []
         return spans

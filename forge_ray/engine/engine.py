@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -85,8 +86,10 @@ class Engine:
         weights: dict[str, Shard] = {f"model/{name}": weight for name, weight in self.weights.items()}
         return State(weights | self.optimizer.state(), self.index, self.count)
 
-    def step(self, step: int, batch: Batch, votes: Sequence[float] = ()) -> PendingStep:
-        """Queue a step on this rank's rows of the global batch. Nothing here waits for the device."""
+    def step(
+        self, step: int, batch: Batch, votes: Sequence[float] = (), copy: Future | None = None
+    ) -> PendingStep:
+        """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""
         tally = Tally(batch, self.n_sources, votes, self.device)
         rounds = count_rounds(self.job.train.global_batch, self.world_size, self.job.train.micro_batch)
         for number, rows in enumerate(micro_batches(batch, rounds, self.device), 1):
@@ -98,9 +101,13 @@ class Engine:
             scores = self.scorer(rows.inputs, rows.targets, rows.documents)
             scores.objective.backward()
             tally.add(scores, rows.sources)
+        held = Stopwatch(self.device)
+        if copy:
+            with held.running():
+                copy.result()
         lr = learning_rate(self.job, step)
         self._update(tally, lr)
-        return PendingStep(step, lr, tally, self.stopwatch.take(), self.clock)
+        return PendingStep(step, lr, tally, self.clock, computing=self.stopwatch.take(), held=held.take())
 
     @torch.no_grad()
     def _update(self, tally: Tally, lr: float) -> None:

@@ -27,17 +27,17 @@ def train(
     for step, batch in log.timed(batches):
         with progress.during(Phase.PROFILING):
             before_step(step)
-        previous, in_flight = in_flight, engine.step(step, batch, saves.vote())
+        previous, in_flight = in_flight, engine.step(step, batch, saves.vote(), saves.unfinished_copy())
         # Results are read one step late, so that the device always has work queued.
-        votes = Votes(*log.record(previous).votes) if previous else Votes()
+        votes = saves.see(log.record(previous)) if previous else Votes()
         evaluates = _evaluates(job, step)
         if not (evaluates or saves.wants_boundary(step, votes)):
             continue
-        result = log.record(in_flight, evaluate if evaluates else None)
+        votes = saves.see(log.record(in_flight, evaluate if evaluates else None))
         in_flight = None
         started = time.perf_counter()
         with progress.during(Phase.SAVING):
-            if saves.at_boundary(step, Votes(*result.votes)):
+            if saves.at_boundary(step, votes):
                 return False
         log.checkpoint_sec += time.perf_counter() - started
     if in_flight:

@@ -72,7 +72,7 @@ class StepLog:
             ended=result.ended,
             compute_sec=result.compute_sec,
             data_loading_sec=self._data_waits.popleft(),
-            checkpoint_sec=self.checkpoint_sec,
+            checkpoint_sec=self.checkpoint_sec + result.held_sec,
             extra=extra,
         )
         self._progress.finished(result.step, self._started, result.ended)

@@ -1,13 +1,17 @@
 """How ranks agree to snapshot, to save and to yield, with no collective of their own."""
 
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.snapshots import SnapshotSaver
+from forge_ray.engine.result import StepResult
 
 # A yield waits this long for a checkpoint in progress. The next group makes up for one that it drops.
 COURTESY_SECONDS = 1.0
@@ -36,12 +40,13 @@ class Saves:
         self,
         durable: DurableSaver,
         snapshots: SnapshotSaver | None,
+        copier: Copier,
         wishes: Wishes,
         *,
         patience: float,
         check_not_aborted: Callable[[], None],
     ) -> None:
-        self._durable, self._snapshots, self._wishes = durable, snapshots, wishes
+        self._durable, self._snapshots, self._copier, self._wishes = durable, snapshots, copier, wishes
         self._patience, self._check_not_aborted = patience, check_not_aborted
 
     def catch_up(self, restored_step: int) -> None:
@@ -51,8 +56,9 @@ class Saves:
 
     def vote(self) -> Votes:
         self._durable.check()
+        is_due = self._snapshots and self._snapshots.cadence.is_due(time.monotonic())
         # A snapshot past a milestone that is still being written would let a fault skip the milestone.
-        ready = self._snapshots and self._snapshots.is_due() and not self._durable.is_writing_milestone
+        ready = is_due and not self._durable.is_writing_milestone
         return Votes(
             leave=self._wishes.leave,
             leave_durably=self._wishes.leave_durably,
@@ -60,6 +66,15 @@ class Saves:
             no_snapshot=not ready,
             snapshot_failed=bool(self._snapshots and self._snapshots.failed),
         )
+
+    def unfinished_copy(self) -> Future | None:
+        return self._copier.take_unfinished()
+
+    def see(self, result: StepResult) -> Votes:
+        """Call with every step's result. Returns the ranks' summed votes."""
+        if self._snapshots:
+            self._snapshots.cadence.step_ended(time.monotonic() - (time.time() - result.ended))
+        return Votes(*result.votes)
 
     def wants_boundary(self, step: int, votes: Votes) -> bool:
         wishes = votes.leave or votes.leave_durably or votes.save or not votes.no_snapshot

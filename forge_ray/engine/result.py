@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from forge_ray.data.batch import IGNORE, Batch
-from forge_ray.engine.device import Clock, Moment, to_device
+from forge_ray.engine.device import Clock, Moment, Span, seconds_in, to_device
 from forge_ray.engine.loss import Scores
 from forge_ray.model import moe
 
@@ -27,6 +27,7 @@ class StepResult:
     lr: float
     skipped: bool
     compute_sec: float | None  # in this rank's blocks and loss, never in a collective
+    held_sec: float  # that the device stood still for a copy of the state
     source_loss_sums: list[float]  # over all ranks, as are the fields below
     source_tokens: list[int]
     extra: dict[str, float]
@@ -67,9 +68,10 @@ class Tally:
 
 class PendingStep:
     def __init__(
-        self, step: int, lr: float, tally: Tally, spans: list[tuple[Moment, Moment]], clock: Clock
+        self, step: int, lr: float, tally: Tally, clock: Clock, *, computing: list[Span], held: list[Span]
     ) -> None:
-        self.step, self.lr, self.tally, self.spans, self.clock = step, lr, tally, spans, clock
+        self.step, self.lr, self.tally, self.clock = step, lr, tally, clock
+        self.computing, self.held = computing, held
         flat = _flatten(tally.sums)
         self.on_host = flat.to("cpu", non_blocking=True)
         self.end = Moment(flat.device)
@@ -88,9 +90,8 @@ class PendingStep:
             grad_norm=float(sums["norm"]),
             lr=self.lr,
             skipped=bool(sums["skip"]),
-            compute_sec=sum(stop.seconds_since(start) for start, stop in self.spans)
-            if tally.tokens
-            else None,
+            compute_sec=seconds_in(self.computing) if tally.tokens else None,
+            held_sec=seconds_in(self.held),
             source_loss_sums=sums["losses"].tolist(),
             source_tokens=sums["tokens"].long().tolist(),
             extra=_routing_metrics(sums["routing"] / tokens) if "routing" in sums else {},

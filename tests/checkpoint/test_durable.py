@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from forge_ray.checkpoint.catalog import LastSave, checkpoints, entries, find
+from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.retention import MAX_PINS, pin_before, prune
@@ -31,7 +32,7 @@ class Ranks:
             "before_commit": lambda: None,
         }
         self.savers = [
-            DurableSaver(submission, Checkpoint(**settings), state, rank=state.index, **shared)
+            DurableSaver(submission, Checkpoint(**settings), state, Copier(), rank=state.index, **shared)
             for state in self.states
         ]
 
@@ -95,6 +96,19 @@ def test_a_full_disk_loses_nothing_and_the_save_is_tried_again(submission, full_
     full_disk.clear()
     ranks.finish()
     assert steps(submission.run) == [20]
+
+
+def test_a_save_that_is_due_by_time_does_not_make_training_wait_for_the_last(submission, full_disk):
+    ranks = Ranks(submission, random_tensors(0), every_seconds=0.001)
+    first = ranks.savers[0]
+    wait_for(first.time_is_due, "the first save")
+    full_disk.set()
+    ranks.begin(10)
+    wait_for(lambda: "checkpoint_failed" in ranks.events, "the failure")
+    assert not first.time_is_due()
+    full_disk.clear()
+    ranks.finish()
+    assert first.time_is_due()
 
 
 def test_a_failing_save_gives_way_to_the_next(submission, full_disk):

@@ -23,9 +23,10 @@ def through_the_loss_of_a_node(cluster, storage, recipe, *settings):
     return job
 
 
-def test_experts_with_muon(shared_cluster, tmp_path):
+def test_experts_with_muon_and_overlapped_copies(shared_cluster, tmp_path):
     sizes = [f"model.{each}" for each in SMALL_EXPERTS.split()]
-    job = through_the_loss_of_a_node(shared_cluster, tmp_path, "jobs/moe_small.py", "data.seq_len=32", *sizes)
+    settings = ["data.seq_len=32", "checkpoint.overlap=true", *sizes]
+    job = through_the_loss_of_a_node(shared_cluster, tmp_path, "jobs/moe_small.py", *settings)
     losses = job.losses()
     assert losses == pytest.approx(
         undisturbed_losses(latest_submission(job.run).job(), len(losses)), abs=1e-4

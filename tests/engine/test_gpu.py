@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from forge_ray.engine.engine import Engine, warm_up
 from forge_ray.engine.fit import device_bytes
+from tests.support.copying import saved_beside_a_step
 from tests.support.ranks import on_ranks, small_job, train, uneven_batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
@@ -72,6 +73,11 @@ def test_a_non_finite_step_changes_nothing():
     run = on_gpus(1, train_on_gpu, job, [2], state)
     assert run.results[0].skipped
     np.testing.assert_equal(run.state, state)
+
+
+def test_a_copy_on_its_own_stream_holds_the_state_from_before_the_step():
+    copied, before, after, _ = on_gpus(1, saved_beside_a_step, job_of("dense"), torch.device("cuda", 0))
+    assert copied == before != after
 
 
 def watched_steps(job):
