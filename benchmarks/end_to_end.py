@@ -1,11 +1,10 @@
 """What the service costs around the step, and whether its numbers agree with a clock outside it.
 
-usage: python benchmarks/end_to_end.py [commands] [clock] [service] [checkpoint]
+usage: python benchmarks/end_to_end.py [clock] [service]
 """
 
-import os
+import multiprocessing
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,29 +18,13 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from forge_ray.cli.job_file import job_from_arguments
 from forge_ray.commands.plan import make_plan
 from forge_ray.metrics.history import history
-from forge_ray.runs import submit
 from forge_ray.storage import Folder
-from tests.support.jobs import FORGE_RAY, forge_ray
+from tests.support.jobs import FORGE_RAY
 from tests.support.ray_head import ray_head
 
 MODEL_34M = "model.preset=llama-34m model.vocab_size=32000 data.seq_len=512 train.micro_batch=8"
-STEPS, WARM_STEPS = 24, 4
-
-
-def timed(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def commands(_):
-    for arguments in (
-        ["--help"],
-        ["train", "train.stpes=1"],
-        ["train", "model.preset=llama-8b", "--dry-run"],
-    ):
-        seconds = statistics.median(timed(lambda: forge_ray(*arguments)) for _ in range(5))  # noqa: B023
-        print(f"forge-ray {' '.join(arguments)}: {seconds:.2f} s")
+TRACKERS = "metrics.enable_mlflow=true metrics.enable_wandb=true metrics.enable_tensorboard=true"
+BARE_STEPS, SUBMITTED_STEPS, WARM_STEPS = 10, 50, 10
 
 
 def clock(folder):
@@ -57,82 +40,62 @@ def clock(folder):
         print(f"micro-batch {micro_batch}: the reported rate is {slope:.2%} of tokens over wall time")
 
 
-def bare_step_seconds(settings):
+def serve_bare_engine(settings, pipe):
+    """Answers each request with the seconds of some steps."""
     import torch
     import torch.distributed as dist
 
     from forge_ray.engine.engine import Engine, warm_up
 
     plan, device = make_plan(job_from_arguments(settings)), torch.device("cpu")
-    torch.set_num_threads(2)
+    torch.set_num_threads(int(plan.job.cluster.cpus_per_worker))
     warm_up(plan.job, device)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     engine = Engine(plan.job, device, 1)
     engine.initialize()
-    ends = [engine.step(step, plan.stream.batch(step, range(8))).wait().ended for step in range(1, STEPS + 1)]
-    engine.close()
-    dist.destroy_process_group()
-    return np.diff(ends)[WARM_STEPS:].mean()
+    while count := pipe.recv():
+        steps = (engine.step(step, plan.stream.batch(step, range(8))) for step in range(1, count + 2))
+        pipe.send(list(np.diff([step.wait().ended for step in steps])))
 
 
 def service(folder):
-    settings = [
-        *MODEL_34M.split(),
-        f"train.steps={STEPS}",
-        f"run.storage={folder}",
-        "cluster.cpus_per_worker=2",
-    ]
-    before = bare_step_seconds([*settings, "run.name=bare"])
-    with ray_head(folder) as ray:
-        trackers = ["metrics.enable_wandb=true", "metrics.enable_tensorboard=true"]
-        assert ray("job", "submit", "jobs/tiny.py", *settings, *trackers).returncode == 0
-    bare = (before + bare_step_seconds([*settings, "run.name=bare"])) / 2
-    served = np.diff([row["time"] for row in history(Folder(folder / "tiny"), every_step=True)])[
-        WARM_STEPS:
-    ].mean()
-    print(f"a step: {served:.3f} s submitted, {bare:.3f} s bare ({before:.3f} before): {bare / served:.1%}")
+    """The bare engine runs before and after the job, alone and beside a Ray head that has no job."""
+    for threads in (1, 2):
+        settings = [
+            *MODEL_34M.split(),
+            f"train.steps={SUBMITTED_STEPS}",
+            f"run.storage={folder}",
+            f"cluster.cpus_per_worker={threads}",
+            "cluster.max_workers=1",
+        ]
+        pipe, theirs = multiprocessing.Pipe()
+        engine = multiprocessing.Process(target=serve_bare_engine, args=(settings, theirs), daemon=True)
+        engine.start()
 
+        def bare(count=BARE_STEPS, pipe=pipe):
+            pipe.send(count)
+            return pipe.recv()
 
-def checkpoint(folder):
-    """1.2 GB of state, beside one plain file of that size. Both reads come from the page cache."""
-    import torch
-
-    from forge_ray.checkpoint.catalog import Entry, shard_name
-    from forge_ray.checkpoint.reader import Reader
-    from forge_ray.checkpoint.shard_file import ShardFile
-    from forge_ray.checkpoint.state import Shard, State
-
-    state = State({f"model/{n}": Shard(torch.rand(2000, 1000), (2000, 1000)) for n in range(150)}, 0, 1)
-    submission, file = submit(Folder(folder), {}), ShardFile(state)
-    entry = Entry.new(submission, 1, 1)
-    file.capture()
-    payload = file.seal()[0]
-
-    def save():
-        file.capture()
-        data, receipt = file.seal()
-        entry.folder.write(shard_name(0), data.data)
-        entry.commit(submission, [receipt])
-
-    def write():
-        with (folder / "plain").open("wb") as plain:
-            plain.write(payload.data)
-            os.fsync(plain.fileno())
-
-    def read():
-        with (folder / "plain").open("rb") as plain:
-            plain.readinto(payload.data)
-
-    for name, ours, plain in (
-        ("save", save, write),
-        ("load", lambda: Reader(entry.source()).load(state), read),
-    ):
-        ours_seconds, plain_seconds = np.median([(timed(ours), timed(plain)) for _ in range(3)], axis=0)
-        print(f"{name}: {1.2 / ours_seconds:.2f} GB/s, {plain_seconds / ours_seconds:.0%} of the plain rate")
+        bare(2)
+        alone = bare()
+        with tempfile.TemporaryDirectory() as logs, ray_head(Path(logs)) as ray:
+            job = ["jobs/tiny.py", f"run.name={threads}", *settings, *TRACKERS.split()]
+            assert ray("job", "submit", *job).returncode == 0
+            beside_ray = np.mean(bare())
+        alone = np.mean(alone + bare())
+        engine.kill()
+        ends = [row["time"] for row in history(Folder(folder / str(threads)), every_step=True)]
+        submitted = np.diff(ends)[WARM_STEPS:].mean()
+        print(
+            f"{threads} thread(s): a bare step takes {alone:.3f} s; "
+            f"beside an idle Ray {beside_ray:.3f} s ({alone / beside_ray:.1%} of the rate); "
+            f"submitted {submitted:.3f} s ({alone / submitted:.1%})",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (commands, clock, service, checkpoint)}
+    parts = {part.__name__: part for part in (clock, service)}
     for chosen in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[chosen](Path(scratch))

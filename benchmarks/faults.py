@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -21,6 +20,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from forge_ray.checkpoint.cadence import FIRST_SNAPSHOTS
 from forge_ray.metrics.history import timeline
 from tests.support.cluster import LocalCluster
 from tests.support.jobs import start_job
@@ -30,6 +30,7 @@ NODES = 3
 NOTICE_SECONDS = 10
 CALM_SECONDS = 3
 ENDLESS = "train.steps=1000000"
+MODEL_100M = "model.dim=768 model.n_layers=16 model.n_heads=12 model.n_kv_heads=4 model.ffn_dim=2048"
 TOKENS_PER_STEP = 8 * 128
 
 
@@ -226,37 +227,36 @@ def soak(options):
     print(f"ratio {tokens[Ours] / max(1, tokens[Recipe]):.1f}")
 
 
-def overhead(_):
-    """Steps that overlap a save against those that do not, within one run."""
-    large = [
-        "model.dim=768",
-        "model.n_layers=16",
-        "model.n_heads=12",
-        "model.n_kv_heads=4",
-        "model.ffn_dim=2048",
-    ]
-    for name, seconds, overlap, settings in (("tiny", 40, 0.2, []), ("100M", 150, 4, large)):
-        # Checkpoints come more often than the default 600 s, so that one falls within the measurement.
+def overhead(options):
+    """Steps within reach of a save against the others, in one run that lasts past its first checkpoint."""
+    runs = {"tiny": (75, 0.3, ["checkpoint.every_seconds=30"]), "100M": (680, 12, MODEL_100M.split())}
+    for name in options.models:
+        seconds, reach, settings = runs[name]
         settings = [*settings, "metrics.log_interval=1", "metrics.enable_mlflow=false"]
         with contextlib.ExitStack() as stack:
-            often = f"checkpoint.every_seconds={seconds * 0.6}"
-            scene = Scene(stack, Ours, *settings, often, object_store_memory=2500 * 2**20)
+            scene = Scene(stack, Ours, *settings, object_store_memory=2500 * 2**20)
             time.sleep(seconds)
             line = timeline(scene.side.job.run, ["time/checkpoint_sec"])
             durable = [event["time"] - event["seconds"] for event in scene.side.job.events("checkpoint")]
-        ended, length, stall = (
-            line[each][line.is_step] for each in ("time", "seconds", "time/checkpoint_sec")
-        )
-        saves = (ended - length)[stall > 2e-4]
-        overlaps = ((ended[:, None] > saves) & ((ended - length)[:, None] < saves + overlap)).any(axis=1)
-        counted = ended > saves[0] + overlap + np.median(length)  # after the group's start and first snapshot
-        share = 1 - length[counted & ~overlaps].mean() / length[counted].mean()
-        snapshots = [each for each in saves if not any(abs(each - other) < overlap / 2 for other in durable)]
+        in_last_group = line.is_step & (line["attempt"] == line["attempt"][line.is_step].max())
+        ended, stall = (line[each][in_last_group] for each in ("time", "time/checkpoint_sec"))
+        began, length, stall = ended[:-1], np.diff(ended), stall[1:]
+        saves = began[stall > 2e-4]
+        since_save = began[:, None] - saves
+        within_reach = (since_save >= 0) & (since_save < reach)
+        quiet = length[~within_reach.any(axis=1)].mean()
+        costs = (length - quiet) @ within_reach
+        is_durable = np.array([any(abs(each - other) < quiet / 2 for other in durable) for each in saves])
+        snapshots, snapshot_costs = saves[~is_durable], costs[~is_durable]
+        later = began >= snapshots[FIRST_SNAPSHOTS]
         print(
-            f"{name}: {len(snapshots) - 1} snapshots and {len(durable)} checkpoint(s) in {seconds} s "
-            f"cost {share:.1%}; "
-            f"step {statistics.median(length):.3f} s; longest stall {stall[counted].max():.3f} s; "
-            f"work at risk {np.diff(snapshots)[-3:].max():.1f} s",
+            f"{name}: {len(snapshots)} snapshots and {len(durable)} checkpoint(s) in {length.sum():.0f} s "
+            f"cost {1 - quiet / length.mean():.1%}, and {1 - quiet / length[later].mean():.1%} "
+            f"from the third snapshot on\n"
+            f"  a step takes {quiet:.3f} s; the first two snapshots cost {snapshot_costs[:2].round(3)} s, "
+            f"later ones {snapshot_costs[2:].mean():.3f} s, checkpoints {costs[is_durable].round(3)} s\n"
+            f"  longest stall {stall[later].max():.3f} s; work at risk: median "
+            f"{np.median(np.diff(snapshots[1:])):.1f} s, at most {np.diff(snapshots).max():.1f} s",
             flush=True,
         )
 
@@ -284,6 +284,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=600, help="of the soak")
+    parser.add_argument("--models", nargs="+", default=["tiny", "100M"], help="for the overhead")
     parser.add_argument("--report", type=Path, help="where to write our soak's report")
     arguments = parser.parse_args()
     for part in arguments.parts:

@@ -172,13 +172,28 @@ def readers(folder: Path, options: argparse.Namespace) -> None:
                     models[(step - 1) % 10] | noisy | {"step": step, "time": BEGAN + step, "attempt": first}
                 )
             journal.append(records)
-        for command in ("status", "report"):
+        for command in ("status", "report", "history"):
             times = []
             for _ in range(3):
                 started = time.perf_counter()
-                subprocess.run([*FORGE_RAY, command, simulation.run.uri], check=True, capture_output=True)
+                subprocess.run(
+                    [*FORGE_RAY, command, simulation.run.uri], check=True, stdout=subprocess.DEVNULL
+                )
                 times.append(time.perf_counter() - started)
             print(f"{command}, log_interval={interval}: {statistics.median(times):.2f} s")
+
+
+def syncing(folder: Path, _: argparse.Namespace) -> None:
+    """The whole command, into a tracker that has nothing yet."""
+    for steps in (100, 10_000):
+        with simulated(folder, name=f"of-{steps}", steps=steps) as simulation:
+            simulation.train(range(1, steps + 1), sample=SAMPLE, compute_sec=0.9, data_loading_sec=0.01)
+        points = sum(len(row) - 2 for row in history(simulation.run))
+        for tracker in ("mlflow", "tensorboard"):
+            command = [*FORGE_RAY, "sync", simulation.run.uri, f"metrics.enable_{tracker}=true"]
+            started = time.perf_counter()
+            subprocess.run(command, check=True, capture_output=True)
+            print(f"{steps} steps, {points:,} points, to {tracker}: {time.perf_counter() - started:.2f} s")
 
 
 def outage(folder: Path, options: argparse.Namespace) -> None:
@@ -227,7 +242,7 @@ def outage(folder: Path, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (reporting, hub, readers, outage)}
+    parts = {part.__name__: part for part in (reporting, hub, readers, syncing, outage)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--ranks", type=int, default=4096)

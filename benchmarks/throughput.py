@@ -175,8 +175,6 @@ def main():
     parser.add_argument("--only", nargs="+", choices=[*OUR_SETTINGS, *PEERS], default=["ours", *PEERS])
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()
-    if ON_GPU and max(options.gpus) > torch.cuda.device_count():
-        parser.error(f"--gpus: this machine has {torch.cuda.device_count()}")
 
     model = resolve_model(Model(preset=options.preset), options.vocab_size)
     flops, matmul = flops_per_token(model, options.seq_len), matmul_flops()
@@ -186,6 +184,9 @@ def main():
     )
     print(f"{device}: measured bf16 matmul at {matmul / 1e12:.3f} TFLOP/s")
     for world_size in options.gpus:
+        if ON_GPU and world_size > torch.cuda.device_count():
+            print(f"{world_size} GPUs: not measured, since this machine has {torch.cuda.device_count()}")
+            continue
         train = Train(global_batch=options.rows * world_size, micro_batch=options.rows, dtype="bfloat16")
         job = Job(model=model, data=Data(seq_len=options.seq_len), train=train)
         for names in [[name] for name in options.only] if ON_GPU else [options.only]:
