@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -60,7 +61,10 @@ class TrainWorker:
                 import forge_ray.cluster.attempt  # noqa: F401
                 from forge_ray.cluster.resident import Resident
 
-            self._resident = Resident(job, submission, hub, self._gpu_index)
+            # In a thread that ends. One that lived on would keep its OpenMP team, and with more threads
+            # than cores OpenMP sleeps between operations.
+            with ThreadPoolExecutor(1) as thread:
+                self._resident = thread.submit(Resident, job, submission, hub, self._gpu_index).result()
             self._announce(Status(is_warm=True))
         except Exception as error:
             self._announce(Status(outcome=describe_failure(error)))
