@@ -116,12 +116,11 @@ def disk(root):
 
     from forge_ray.checkpoint.reader import Reader
     from forge_ray.checkpoint.shard_file import ShardFile
-    from forge_ray.checkpoint.state import Shard, State
     from forge_ray.commands.export import export_run
+    from tests.support.saved_state import loaded
 
     run, scratch = root / "large/run", root / "scratch"
-    reader = Reader(find(Folder(run)).source())
-    state = State({name: Shard(reader.read(name), shape) for name, shape in reader.shapes.items()}, 0, 1)
+    state = loaded(find(Folder(run)))
     file = ShardFile(state)
     file.capture()
     payload = file.seal()[0].data

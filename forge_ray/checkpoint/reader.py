@@ -1,6 +1,6 @@
 """Reads saved state into any number of shards, verifying every byte that it uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -42,12 +42,10 @@ class Reader:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: piece.full_shape for name, piece in self._header(0).items()}
 
-    def read(self, name: str) -> torch.Tensor:
-        """One whole tensor."""
-        piece = self._header(0)[name]
-        whole = torch.empty(piece.full_shape, dtype=piece.dtype)
-        self.load(State({name: Shard(whole, piece.full_shape)}, index=0, count=1))
-        return whole
+    def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Fill whole parameters of any dtype, given by their names in the network."""
+        tensors = {f"model/{name}": Shard(each, tuple(each.shape)) for name, each in weights.items()}
+        self.load(State(tensors, index=0, count=1))
 
     def load(self, state: State) -> None:
         """Fill the state's tensors. Other saved tensors are not read."""

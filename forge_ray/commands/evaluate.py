@@ -63,10 +63,9 @@ def _score(job: Job, entry: catalog.Entry, held_out: dict[str, HeldOut], limit: 
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(job, device)
-    network, reader = build(job.model, job.run.seed), Reader(entry.source())
+    network = build(job.model, job.run.seed)
     materialize(network, device, weight_dtype(job, dtype))
-    for name, parameter in network.named_parameters():
-        parameter.detach().copy_(reader.read(f"model/{name}"))
+    Reader(entry.source()).load_weights(dict(network.named_parameters()))
     keep_freed_memory()
     rows = max(1, TOKENS_PER_BATCH[device.type] // job.data.seq_len)
     return evaluate(Scorer(network, job, dtype, Stopwatch(device)), held_out, limit, rows, device)

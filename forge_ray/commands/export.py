@@ -65,7 +65,7 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
         parts = {name: [Part(name, shape)] for name, shape in shapes.items()}
     else:
         parts = layout(sizes_of(job.model))
-    hf_weights.save(folder, parts, lambda name: reader.read(f"model/{name}"), getattr(torch, dtype))
+    hf_weights.save(folder, parts, reader.load_weights, getattr(torch, dtype))
 
 
 def _write_settings(folder: Folder, job: Job, tokenizer: dict[str, Any], dtype: str) -> None:

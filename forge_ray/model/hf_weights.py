@@ -16,6 +16,9 @@ from forge_ray.model.sizes import Sizes
 
 FILE_BYTES = 2 * 2**30
 
+# Gives values to empty parameters, by name.
+Fill = Callable[[dict[str, torch.Tensor]], None]
+
 
 def load_rows(origin: str, sizes: Sizes, targets: Mapping[str, tuple[range, torch.Tensor]]) -> None:
     """Fill each target with those rows of the parameter of its name. No other rows are read."""
@@ -55,10 +58,8 @@ def _read(path: Path, part: Part, rows: slice) -> torch.Tensor:
         return stored[rows]
 
 
-def save(
-    folder: Path, table: dict[str, list[Part]], read: Callable[[str], torch.Tensor], dtype: torch.dtype
-) -> None:
-    """Write the parameters that `read` gives by name, one file's worth in memory at a time."""
+def save(folder: Path, table: dict[str, list[Part]], fill: Fill, dtype: torch.dtype) -> None:
+    """Write the table's parameters, one file's worth in memory at a time."""
     groups: list[dict[str, list[Part]]] = [{}]
     total = in_group = 0
     for name, parts in table.items():
@@ -73,12 +74,19 @@ def save(
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        tensors: dict[str, torch.Tensor] = {}
-        for name, parts in group.items():
-            pieces = read(name).to(dtype).split([part.shape[0] for part in parts])
-            tensors |= {part.name: piece for part, piece in zip(parts, pieces, strict=True)}
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
+        weight_map |= dict.fromkeys(_save_file(folder / file, group, fill, dtype), file)
     if len(groups) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / INDEX_FILE).write_bytes(orjson.dumps(index, option=orjson.OPT_INDENT_2))
+
+
+def _save_file(path: Path, group: dict[str, list[Part]], fill: Fill, dtype: torch.dtype) -> list[str]:
+    parameters: dict[str, torch.Tensor] = {}
+    tensors: dict[str, torch.Tensor] = {}
+    for name, parts in group.items():
+        rows = [part.shape[0] for part in parts]
+        parameters[name] = whole = torch.empty(sum(rows), *parts[0].shape[1:], dtype=dtype)
+        tensors |= {part.name: piece for part, piece in zip(parts, whole.split(rows), strict=True)}
+    fill(parameters)
+    save_file(tensors, path, metadata={"format": "pt"})
+    return list(tensors)

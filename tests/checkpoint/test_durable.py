@@ -9,12 +9,11 @@ import torch.distributed as dist
 from forge_ray.checkpoint.catalog import LastSave, checkpoints, entries, find
 from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
-from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.retention import MAX_PINS, pin_before, prune
 from forge_ray.config import Checkpoint
 from forge_ray.errors import ForgeError
 from forge_ray.storage import Folder
-from tests.support.saved_state import random_tensors, save, sharded
+from tests.support.saved_state import loaded, random_tensors, save, sharded
 from tests.support.servers import wait_for
 
 
@@ -70,7 +69,7 @@ def test_training_may_change_the_state_while_it_is_written(submission):
     for state in ranks.states:
         state.tensors["model/matrix"].local.zero_()
     ranks.finish()
-    assert torch.equal(Reader(find(submission.run).source()).read("model/matrix"), tensors["model/matrix"])
+    assert torch.equal(loaded(find(submission.run)).tensors["model/matrix"].local, tensors["model/matrix"])
 
 
 def test_saving_at_every_step_completes_with_level_memory(submission):

@@ -26,7 +26,8 @@ def test_any_shard_count_loads_into_any_other(submission):
             state = sharded(random_tensors(-1, rows), index, count)
             reader.load(state)
             assert same(state, sharded(tensors, index, count))
-        assert torch.equal(reader.read("model/matrix"), tensors["model/matrix"])
+        reader.load_weights({"matrix": (halved := torch.empty(rows, 3, dtype=torch.bfloat16))})
+        assert torch.equal(halved, tensors["model/matrix"].bfloat16())
 
 
 def test_a_shard_is_a_plain_safetensors_file(submission):

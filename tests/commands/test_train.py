@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 from forge_ray.checkpoint.catalog import find
-from forge_ray.checkpoint.reader import Reader
 from forge_ray.config import Data, Job, Run
 from forge_ray.data.stream import Stream
 from forge_ray.runs import latest_submission
 from tests.support.cluster import LocalCluster
 from tests.support.jobs import FORGE_RAY, forge_ray, json_lines, start_job
 from tests.support.reference import transformers_losses
+from tests.support.saved_state import loaded
 
 THIRTY = ["train.steps=30", "train.dtype=float32", "optimizer.lr=1e-3", "optimizer.warmup_steps=5"]
 
@@ -163,5 +163,4 @@ def test_a_run_that_diverges_stops_with_its_steps_and_saves_nothing_broken(env, 
     assert re.search(r"error: .*not finite in steps \d+ to \d+ \(samples \d+ to \d+\)", job.log)
     assert "Traceback" not in job.log
     assert len(job.events("skipped_step")) == 5
-    reader = Reader(find(job.run).source())
-    assert all(reader.read(name).isfinite().all() for name in reader.shapes)
+    assert all(shard.local.isfinite().all() for shard in loaded(find(job.run)).tensors.values())

@@ -28,9 +28,12 @@ def to_transformers(model, weights, folder):
 
     sizes = sizes_of(model)
     folder.mkdir(exist_ok=True)
-    hf_weights.save(
-        folder, layout(sizes), lambda name: torch.as_tensor(weights[name]).detach(), torch.float32
-    )
+
+    def fill(parameters):
+        for name, parameter in parameters.items():
+            parameter.copy_(torch.as_tensor(weights[name]).detach())
+
+    hf_weights.save(folder, layout(sizes), fill, torch.float32)
     (folder / "config.json").write_text(json.dumps(config_json(sizes, 2048)))
     theirs, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True

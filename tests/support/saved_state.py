@@ -3,6 +3,7 @@
 import torch
 
 from forge_ray.checkpoint.catalog import Entry, shard_name
+from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.shard_file import ShardFile
 from forge_ray.checkpoint.state import Shard, State
 
@@ -44,3 +45,11 @@ def save(submission, step, tensors, count=1, attempt=1):
         receipts.append(receipt)
     entry.commit(submission, receipts)
     return entry
+
+
+def loaded(entry):
+    """All of a checkpoint as one shard, in float32."""
+    reader = Reader(entry.source())
+    state = State({name: Shard(torch.empty(shape), shape) for name, shape in reader.shapes.items()}, 0, 1)
+    reader.load(state)
+    return state
