@@ -9,7 +9,7 @@ demo: install
 	$(BIN)/python jobs/tiny.py run.name=demo-$$(date +%Y%m%d-%H%M%S) cluster.min_workers=2 cluster.max_workers=2
 
 test: install
-	$(BIN)/python -m pytest $(TESTS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .
