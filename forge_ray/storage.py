@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 REMOTE_SCHEMES = ("s3", "gs", "gcs")
+LISTING_TRIES = 100
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -148,8 +149,12 @@ class Folder:
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(self.path(), allow_not_found=True, recursive=recursive)
-        infos = self._patiently(lambda: self.filesystem.get_file_info(selector))
-        return [info for info in infos if not info.base_name.endswith(".partial")]
+        for _ in range(LISTING_TRIES):
+            # Arrow fails on a folder that it did not find at first and that exists by its second look.
+            with contextlib.suppress(FileNotFoundError):
+                infos = self._patiently(lambda: self.filesystem.get_file_info(selector))
+                return [info for info in infos if not info.base_name.endswith(".partial")]
+        raise FileNotFoundError(f"{self} cannot be listed.")
 
     def _patiently(self, call: Callable[[], T]) -> T:
         deadline = time.monotonic() + self.patience

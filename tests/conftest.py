@@ -3,6 +3,7 @@ import pytest
 # Two clusters at once would starve each other's heartbeats on a small machine, so these share one process.
 START_RAY = (
     "tests/cluster/",
+    "tests/commands/test_datasets.py",
     "tests/commands/test_submit.py",
     "tests/commands/test_train.py",
     "tests/commands/test_walkthrough.py",

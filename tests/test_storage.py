@@ -1,4 +1,6 @@
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -40,3 +42,19 @@ def test_a_secret_in_a_location_is_refused_without_being_repeated(uri):
         Folder(uri)
     assert "hunter2" not in str(refusal.value)
     assert "AWS_SECRET_ACCESS_KEY" in str(refusal.value)
+
+
+def test_a_folder_can_be_listed_while_it_comes_and_goes(tmp_path):
+    folder, done = tmp_path / "journal", threading.Event()
+
+    def come_and_go():
+        while not done.is_set():
+            folder.mkdir()
+            folder.rmdir()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(come_and_go)
+        try:
+            assert not any(Folder(folder).names() or Folder(tmp_path).sizes() for _ in range(3000))
+        finally:
+            done.set()
