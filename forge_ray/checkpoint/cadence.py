@@ -10,6 +10,8 @@ from collections import deque
 
 TIME_SHARE = 0.015
 SHORTEST_INTERVAL_SECONDS = 1.0
+# Off every interval. It keeps a small model's work at risk near a second, for at most 2.6% of the time.
+HEAD_START_SECONDS = 0.75
 # The first of each generation also pays for new memory and connections, which later ones reuse.
 FIRST_SNAPSHOTS, FIRST_DISCOUNT = 2, 4
 
@@ -49,7 +51,7 @@ class Cadence:
         interval = min([*self._earlier_costs, self._cost()]) / TIME_SHARE
         if self._count <= FIRST_SNAPSHOTS:
             interval /= FIRST_DISCOUNT
-        return now - self._began >= max(SHORTEST_INTERVAL_SECONDS, interval)
+        return now - self._began >= max(SHORTEST_INTERVAL_SECONDS, interval - HEAD_START_SECONDS)
 
     def _cost(self) -> float:
         lost = sum(self._steps_beside) - len(self._steps_beside) * statistics.median(self._quiet_steps)

@@ -44,6 +44,11 @@ def test_a_free_snapshot_keeps_the_shortest_interval():
     )
 
 
+@pytest.mark.parametrize("stall", [0.02, 0.026, 0.03, 0.04])
+def test_a_cheap_snapshot_risks_under_two_seconds_for_under_three_percent(stall):
+    assert stall / 0.03 < last_interval(0.05, stall, lasts=0.01, slowdown=0) < 2
+
+
 def test_the_first_snapshot_comes_at_once_and_its_extra_cost_is_forgotten():
     began = snapshot_times(1, stall=0.3, lasts=1, slowdown=0, first_cost=5)
     assert began[0] == 1
