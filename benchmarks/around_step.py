@@ -108,7 +108,7 @@ def regroup(job):
             file = ShardFile(rank.engine.state())
             file.capture()
             data, receipt = file.seal()
-            usual = timed(rank.step)
+            usual = statistics.median(timed(rank.step) for _ in range(3))
             aborted, graphs = time.perf_counter(), counters["stats"]["unique_graphs"]
             aborting = threading.Thread(target=rank.group.abort)
             aborting.start()
@@ -122,9 +122,9 @@ def regroup(job):
             return time.perf_counter()
 
     snapshot, usual, aborted, graphs = in_new_thread(until_aborted)
-    seconds = in_new_thread(go_on, snapshot) - aborted - usual
+    seconds = in_new_thread(go_on, snapshot) - aborted
     new_graphs = counters["stats"]["unique_graphs"] - graphs
-    print(f"a regroup takes {seconds:.2f} s beyond a step of {usual:.2f} s, and compiles {new_graphs} graphs")
+    print(f"a regroup and a step take {seconds:.2f} s, a step alone {usual:.2f} s; {new_graphs} new graphs")
 
 
 def memory(job):
