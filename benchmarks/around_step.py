@@ -6,6 +6,7 @@ The job is llama-1b on a GPU and the 34M model on a CPU, on the built-in corpus,
 """
 
 import contextlib
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -24,16 +25,19 @@ from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.shard_file import ShardFile
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
+from forge_ray.data.batch import rank_rows
 from forge_ray.data.stream import Stream
 from forge_ray.engine.engine import Engine, warm_up
 from forge_ray.engine.fit import choose_micro_batch, device_bytes
-from forge_ray.engine.process_group import ProcessGroup, open_store
+from forge_ray.engine.gpu_check import check_gpus, keep_nccl_log
+from forge_ray.engine.machine import CUDA_ENVIRONMENT
+from forge_ray.engine.process_group import Aborted, ProcessGroup, open_store
 from forge_ray.model.shape import resolve_model
 from forge_ray.profiling.memory import GIB
 from forge_ray.profiling.sampler import device_sampler
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+DEVICE = torch.device("cuda", int(os.environ.get("PEER_GPU", 0))) if ON_GPU else torch.device("cpu")
 DEFAULTS = (
     "model.preset=llama-1b model.vocab_size=128256 data.seq_len=2048 train.global_batch=16 train.steps=300"
     if ON_GPU
@@ -42,18 +46,22 @@ DEFAULTS = (
 
 
 class Rank:
-    """A group of one, built as a worker builds it."""
+    """Built as a worker builds it. Alone, unless it is given the address of a group's store."""
 
-    def __init__(self, job):
-        self._store = open_store("127.0.0.1")
-        self.group = ProcessGroup(DEVICE, ("127.0.0.1", self._store.port))
-        self.group.join(0, 1)
+    def __init__(self, job, port=None, rank=0, world_size=1):
+        self._store = None if port else open_store("127.0.0.1")
+        self.group = ProcessGroup(DEVICE, ("127.0.0.1", port or self._store.port))
+        self.control = self.group.join(rank, world_size)
+        if world_size > 1 and ON_GPU:
+            print(check_gpus(self.group, self.control, DEVICE))
+        else:
+            self.group.connect()
         self.job, self.stream, self.engine = job, Stream(job), Engine(job, DEVICE, 1)
-        self.steps = 0
+        self.rows, self.steps = rank_rows(job.train.global_batch, rank, world_size), 0
 
     def step(self, copy=None):
         self.steps += 1
-        batch = self.stream.batch(self.steps, range(self.job.train.global_batch))
+        batch = self.stream.batch(self.steps, self.rows)
         return self.engine.step(self.steps, batch, copy=copy).wait()
 
     def close(self):
@@ -82,49 +90,88 @@ def timed(work, *arguments):
 
 
 def stall(job):
-    """A step that follows a copy to host memory, against one that does not."""
+    """Steps beside the pinning of a buffer and beside a copy to it, against steps alone."""
     with training(job) as rank:
-        began = time.perf_counter()
-        file = ShardFile(rank.engine.state())
-        file.capture()
-        first = time.perf_counter() - began
-        print(f"the first copy of {file.seal()[1].bytes / GIB:.1f} GiB, with its new buffer: {first:.3f} s")
+        usual = statistics.median(timed(rank.step) for _ in range(3))
+        for overlaps in (True, False):
+            copier = Copier(DEVICE, overlaps=overlaps)
+            file, pinning = copier.new_file(rank.engine.state()), []
+            while not copier.is_ready:
+                pinning.append(timed(rank.step) - usual)
 
-        def save_and_step(copier):
-            copier.capture(file)
-            rank.step(copier.take_unfinished())
+            def save_and_step(copier=copier, file=file):
+                copier.capture(file)
+                rank.step(copier.take_unfinished())
 
-        for overlaps in (False, True):
-            with contextlib.closing(Copier(DEVICE, overlaps=overlaps)) as copier:
-                lost = [timed(save_and_step, copier) - timed(rank.step) for _ in range(7)]
-            print(f"checkpoint.overlap={overlaps}: a later save stalls for {statistics.median(lost):.3f} s")
+            first, *later = (timed(save_and_step) - usual for _ in range(4))
+            size, released = file.seal()[1].bytes / GIB, timed(copier.close)
+            print(
+                f"overlap={overlaps}, {size:.1f} GiB, steps of {usual:.2f} s: a first save stalls "
+                f"for {first:.3f} s and a later one for {statistics.median(later):.3f} s. Pinning takes "
+                f"{sum(pinning):.2f} s from {len(pinning)} steps, and unpinning {released:.2f} s."
+            )
+
+
+def peer(job, port):
+    """Takes steps until it is killed."""
+    os.environ.pop("NCCL_DEBUG", None)  # its file is the other process's
+    if ON_GPU:
+        torch.cuda.set_device(DEVICE)
+    rank = Rank(job, port, 1, 2)
+    rank.engine.initialize()
+    while True:
+        rank.step()
 
 
 def regroup(job):
-    """From an abort to the end of the next group's first step. The snapshot is in this process."""
+    """A peer is killed in the middle of a step, and the survivor goes on alone from state in host memory.
 
-    def until_aborted():
-        with training(job) as rank:
-            file = ShardFile(rank.engine.state())
-            file.capture()
-            data, receipt = file.seal()
-            usual = statistics.median(timed(rank.step) for _ in range(3))
-            aborted, graphs = time.perf_counter(), counters["stats"]["unique_graphs"]
-            aborting = threading.Thread(target=rank.group.abort)
-            aborting.start()
-            aborting.join()
-        return Source([receipt], lambda _, start, size: data[start : start + size]), usual, aborted, graphs
+    With one GPU both share it, and NCCL is told that they are two hosts.
+    """
+    with training(job) as rank:
+        file = ShardFile(rank.engine.state())
+        file.capture()
+        data, receipt = file.seal()
+        del file
+        alone = timed(rank.step)
+    snapshot = Source([receipt], lambda _, start, size: data[start : start + size])
+    store, times = open_store("127.0.0.1"), {}
+    os.environ.update({"PEER_GPU": "1"} if torch.cuda.device_count() > 1 else {"NCCL_HOSTID": "peer"})
+    other = multiprocessing.get_context("spawn").Process(target=peer, args=(job, store.port), daemon=True)
+    other.start()
+    os.environ.pop("NCCL_HOSTID", None)
 
-    def go_on(snapshot):
+    def kill(group):
+        other.kill()
+        times["killed"] = time.perf_counter()
+        group.abort()  # as the supervisor does when Ray reports the death
+
+    def until_killed():
+        with contextlib.closing(Rank(job, store.port, 0, 2)) as rank:
+            rank.engine.initialize()
+            rank.step()
+            threading.Timer(timed(rank.step) / 2, kill, [rank.group]).start()
+            with contextlib.suppress(RuntimeError, Aborted):
+                while True:
+                    rank.step()
+                    rank.group.check()
+        times["left"] = time.perf_counter()
+
+    def go_on():
         with contextlib.closing(Rank(job)) as rank:
             Reader(snapshot).load(rank.engine.state())
-            rank.step()
-            return time.perf_counter()
+            times["restored"] = time.perf_counter()
+            loss = rank.step().loss
+            times["stepped"] = time.perf_counter()
+            return loss
 
-    snapshot, usual, aborted, graphs = in_new_thread(until_aborted)
-    seconds = in_new_thread(go_on, snapshot) - aborted
-    new_graphs = counters["stats"]["unique_graphs"] - graphs
-    print(f"a regroup and a step take {seconds:.2f} s, a step alone {usual:.2f} s; {new_graphs} new graphs")
+    in_new_thread(until_killed)
+    graphs = counters["stats"]["unique_graphs"]
+    loss, killed = in_new_thread(go_on), times.pop("killed")
+    print(
+        f"after the kill: {', '.join(f'{what} at {at - killed:.2f} s' for what, at in times.items())}; "
+        f"a step takes {alone:.2f} s; loss {loss:.3f}; {counters['stats']['unique_graphs'] - graphs} new graphs"
+    )
 
 
 def memory(job):
@@ -167,7 +214,8 @@ def make_job(settings):
 
 
 if __name__ == "__main__":
-    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # as in a worker
+    os.environ.update(CUDA_ENVIRONMENT)
+    keep_nccl_log()
     parts = {part.__name__: part for part in (stall, regroup, memory, fp8)}
     chosen = [parts[each] for each in sys.argv[1:] if "=" not in each] or parts.values()
     the_job = make_job([each for each in sys.argv[1:] if "=" in each])

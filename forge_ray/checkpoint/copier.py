@@ -1,29 +1,52 @@
 """Copies the state to host memory: at once, or beside the next step, which only reads it until its update."""
 
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from forge_ray.checkpoint.shard_file import ShardFile
+from forge_ray.checkpoint.state import State
+
+# Pinning holds a lock of the driver's. Between pieces, training gets it to launch its kernels.
+PIN_PAUSE_SECONDS = 0.005
 
 
 class Copier:
-    def __init__(self, device: torch.device | None = None, *, overlaps: bool = False) -> None:
-        self._thread = ThreadPoolExecutor(1, "copy") if overlaps else None
-        self._stream = torch.cuda.Stream(device) if overlaps and device and device.type == "cuda" else None
+    def __init__(self, device: torch.device | None = None, *, overlaps: bool | None = None) -> None:
+        """By default only a GPU overlaps, since its copy engine takes nothing from the step."""
+        self._stream = torch.cuda.Stream(device) if device and device.type == "cuda" else None
+        self._overlaps = self._stream is not None if overlaps is None else overlaps
+        self._thread = ThreadPoolExecutor(1, "copy", initializer=self._use_own_stream)
         self._latest: Future[None] | None = None
+        self._pinning: list[Future[None]] = []
+        self._pinned: list[np.ndarray] = []
+        self._closed = threading.Event()
+
+    @property
+    def is_ready(self) -> bool:
+        """Until then, a copy would first have to wait for its buffer."""
+        return all(each.done() for each in self._pinning)
+
+    def new_file(self, state: State) -> ShardFile:
+        """On a GPU its buffer is pinned until `close`. That takes seconds, so it is done on the side."""
+        file = ShardFile(state)
+        if self._stream:
+            self._pinning.append(self._thread.submit(self._pin, file))
+        return file
 
     def capture(self, file: ShardFile) -> Future[None]:
         """Call between steps. The state must not change until the future is done."""
-        if self._thread is None:
-            file.capture()
-            done: Future[None] = Future()
-            done.set_result(None)
-            return done
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        self._latest = self._thread.submit(self._capture_aside, file)
-        return self._latest
+        if self._overlaps:
+            self._latest = self._thread.submit(self._capture, file)
+            return self._latest
+        self._capture(file)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
     def take_unfinished(self) -> Future[None] | None:
         """What the next update has to wait for. Copies end in order, so the latest stands for all."""
@@ -31,10 +54,27 @@ class Copier:
         return latest
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown(wait=False)
+        """Afterwards nothing reads the state."""
+        self._closed.set()
+        self._thread.shutdown()
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().ctypes.data)
 
-    def _capture_aside(self, file: ShardFile) -> None:
+    def _use_own_stream(self) -> None:
         if self._stream:
-            torch.cuda.set_stream(self._stream)  # for this thread only
+            torch.cuda.set_stream(self._stream)
+
+    def _pin(self, file: ShardFile) -> None:
+        # Not through torch's allocator, which rounds up to a power of two and never gives memory back.
+        for piece in file.pieces:
+            if self._closed.wait(PIN_PAUSE_SECONDS):
+                return
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, piece.nbytes, 0))
+            self._pinned.append(piece)
+
+    def _capture(self, file: ShardFile) -> None:
+        for pinning in self._pinning:
+            pinning.result()
+        if self._closed.is_set():
+            raise ConnectionAbortedError("the group was left before a copy")
         file.capture()

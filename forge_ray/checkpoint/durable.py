@@ -45,7 +45,7 @@ class DurableSaver:
         self._event, self._before_commit = event, before_commit
         self.committed = last  # known on rank 0
         self.begun = last
-        self._file: ShardFile | None = None
+        self._file = copier.new_file(state) if rank < state.count else None  # a replica writes nothing
         self._thread: threading.Thread | None = None
         self._give_up = threading.Event()
         self._abandoned = False
@@ -78,9 +78,8 @@ class DurableSaver:
         """Call on all ranks between steps. Waits for a save in progress, but replaces one that fails."""
         self._end_previous()
         self.begun = LastSave(step, time.time())
-        if self._rank >= self._state.count:  # a replica of a lower rank's shard
+        if self._file is None:
             return
-        self._file = self._file or ShardFile(self._state)
         arguments = (self._file, self._copier.capture(self._file), step)
         self._thread = threading.Thread(target=self._save, args=arguments, name="save", daemon=True)
         self._thread.start()

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from forge_ray.checkpoint.catalog import DAMAGED, Damaged, Entry, Source, checkpoints
 from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.state import State
 from forge_ray.errors import ForgeError
 from forge_ray.storage import Folder
+
+# Takes this rank's value, and returns the distinct values of all ranks.
+Gather = Callable[[Any], list[Any]]
 
 
 class Restored(NamedTuple):
@@ -18,21 +19,26 @@ class Restored(NamedTuple):
 
 
 def restore(
-    state: State, run: Folder, snapshot: tuple[int, Source] | None, event: Callable[..., None]
+    state: State,
+    run: Folder,
+    snapshot: tuple[int, Source] | None,
+    event: Callable[..., None],
+    *,
+    rank: int,
+    gather: Gather,
 ) -> Restored:
     """Collective. Loads the snapshot, else the newest whole checkpoint, else nothing."""
     if snapshot:
         step, source = snapshot
-        if not (problem := _load_everywhere(state, lambda: source)):
+        if not (problem := _load_everywhere(state, lambda: source, gather)):
             return Restored(step, "snapshot")
         event("damaged", f"The snapshot of step {step} is lost ({problem}). Using a checkpoint.", step=step)
 
-    listing = [checkpoints(run) if dist.get_rank() == 0 else []]
-    dist.broadcast_object_list(listing)
+    listings = gather([(entry.step, entry.writer) for entry in checkpoints(run)] if rank == 0 else [])
     damaged: dict[Entry, str] = {}
-    for entry in reversed(listing[0]):
-        if not (problem := _load_everywhere(state, entry.source)):
-            if dist.get_rank() == 0:
+    for entry in reversed([Entry(run, *listed) for listing in listings for listed in listing]):
+        if not (problem := _load_everywhere(state, entry.source, gather)):
+            if rank == 0:
                 for bad, reason in damaged.items():  # so that it never counts among those kept
                     bad.folder.write_json(DAMAGED, {"reason": reason})
             return Restored(entry.step, "checkpoint")
@@ -46,13 +52,11 @@ def restore(
     return Restored(0, "start")
 
 
-def _load_everywhere(state: State, source: Callable[[], Source]) -> str | None:
+def _load_everywhere(state: State, source: Callable[[], Source], gather: Gather) -> str | None:
     """The first problem that any rank met."""
     problem = None
     try:
         Reader(source()).load(state)
     except Damaged as error:
         problem = str(error)
-    problems: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, problem)
-    return next(filter(None, problems), None)
+    return next(filter(None, gather(problem)), None)

@@ -4,6 +4,8 @@ Checkpoints and snapshots hold the same bytes. The header's metadata gives each 
 checksum, and the header's own checksum goes in the receipt, so every byte that is read can be verified.
 """
 
+from mmap import PAGESIZE
+
 import numpy as np
 import orjson
 import torch
@@ -15,6 +17,7 @@ from forge_ray.checkpoint.state import State
 DTYPES = {"I64": torch.int64, "F32": torch.float32, "I32": torch.int32, "BF16": torch.bfloat16}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = 64
+PIECE_BYTES = 64 << 20
 
 
 class ShardFile:
@@ -27,25 +30,32 @@ class ShardFile:
             self._spans[name] = (end, end + shard.local.nbytes)
             end += shard.local.nbytes
         self._header_bytes = len(self._header([xxh3_64_hexdigest(b"")] * len(self._spans)))
-        self._on_gpu = any(shard.local.is_cuda for shard in self._shards.values())
-        self._buffer = torch.empty(self._header_bytes + end, dtype=torch.uint8, pin_memory=self._on_gpu)
-        body = self._buffer[self._header_bytes :]
-        self._copies = [
-            body[slice(*self._spans[name])].view(shard.local.dtype).view(shard.local.shape)
-            for name, shard in self._shards.items()
-        ]
+        size = self._header_bytes + end
+        padded = np.empty(size + 2 * PAGESIZE, np.uint8)
+        # Whole pages that hold nothing else, since memory is pinned by the page.
+        self._data = padded[-padded.ctypes.data % PAGESIZE :][:size]
+
+    @property
+    def pieces(self) -> list[np.ndarray]:
+        """The buffer, in parts that may be pinned one by one. No copy crosses from one to the next."""
+        return np.split(self._data, range(PIECE_BYTES, len(self._data), PIECE_BYTES))
 
     @torch.no_grad()
     def capture(self) -> None:
         """Copy the live state. This is the only part of a save that an update waits for."""
-        for copy, shard in zip(self._copies, self._shards.values(), strict=True):
-            copy.copy_(shard.local, non_blocking=True)
-        if self._on_gpu:
+        buffer = torch.from_numpy(self._data)
+        for name, shard in self._shards.items():
+            start, end = (self._header_bytes + offset for offset in self._spans[name])
+            live = shard.local.flatten().view(torch.uint8)
+            for piece in range(start - start % PIECE_BYTES, end, PIECE_BYTES):
+                first, last = max(start, piece), min(end, piece + PIECE_BYTES)
+                buffer[first:last].copy_(live[first - start : last - start], non_blocking=True)
+        if live.is_cuda:
             torch.cuda.current_stream().synchronize()
 
     def seal(self) -> tuple[np.ndarray, Receipt]:
         """The captured file, valid until the next capture."""
-        data = self._buffer.numpy()
+        data = self._data
         body = data[self._header_bytes :].data
         header = self._header([xxh3_64_hexdigest(body[start:end]) for start, end in self._spans.values()])
         data[: len(header)] = np.frombuffer(header, np.uint8)

@@ -26,7 +26,7 @@ class SnapshotSaver:
         self._state, self._copier, self._attempt, self._deposit = state, copier, attempt, deposit
         self._whole = whole
         self._latest: Generation | None = None
-        self._file: ShardFile | None = None
+        self._file = copier.new_file(state) if deposit else None
         self._thread: threading.Thread | None = None
         self.cadence = Cadence()
         self.failed = False
@@ -40,9 +40,8 @@ class SnapshotSaver:
         if previous_is_whole and self._latest:
             self._whole = self._latest
         self._latest = Generation(self._attempt, step, self._state.count)
-        if self._deposit is None:
+        if self._file is None:
             return
-        self._file = self._file or ShardFile(self._state)
         self.cadence.snapshot_began(started := time.monotonic())
         copy = self._copier.capture(self._file)
         arguments = (self._file, copy, self._deposit, self._latest, time.monotonic() - started)

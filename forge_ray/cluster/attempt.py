@@ -22,9 +22,13 @@ from forge_ray.cluster import keeper
 from forge_ray.cluster.messages import Outcome, Seat, Status
 from forge_ray.cluster.resident import Resident
 from forge_ray.cluster.tracker import MetricsTracker
+from forge_ray.config.parse import updated
 from forge_ray.data.batch import rank_rows
 from forge_ray.data.stream import steps_after
+from forge_ray.engine.control import Control
+from forge_ray.engine.device import compute_dtype
 from forge_ray.engine.engine import Engine
+from forge_ray.engine.gpu_check import check_gpus
 from forge_ray.engine.loop import train
 from forge_ray.engine.loop_log import StepLog
 from forge_ray.engine.loop_saves import Saves, Wishes
@@ -52,13 +56,17 @@ class Attempt:
 
     @property
     def was_aborted(self) -> bool:
-        return self._group.aborted.is_set()
+        return self._group.aborted.is_set() and not self._group.has_network_error
 
     def run(self) -> Outcome:
         try:
             return "finished" if self._train() else "yielded"
         except torch.OutOfMemoryError:
             save_allocator_snapshot(self._resident.submission.run, self.seat.rank)
+            raise
+        except Exception as error:
+            if self._group.has_network_error:
+                raise ConnectionError("NCCL lost its connection to another worker.") from error
             raise
 
     def ask_to_leave(self, durably: bool) -> None:
@@ -99,12 +107,14 @@ class Attempt:
         resident, job, seat, stream = self._resident, self._job, self.seat, self._resident.stream
         world_size = len(seat.node_by_rank)
         resident.use_device()
-        self._cleanup.callback(self._group.leave)
-        store = self._group.join(seat.rank, world_size)
-        engine = Engine(job, resident.device, len(stream.names), seat.node_by_rank)
+        control = self._join()
+        # Processors may differ, and a collective needs one type. GPUs without bf16 never join ones with it.
+        if control.on_any_rank(compute_dtype(job, resident.device) == torch.float32):
+            job = updated(job, {"train.dtype": "float32"})
+        engine = Engine(job, resident.device, len(stream.names), seat.node_by_rank, self._group.connect)
         self._cleanup.callback(engine.close)
         state = engine.state()
-        restored = self._restore(engine, state)
+        restored = self._restore(engine, state, control)
         tracker = MetricsTracker(
             resident.hub,
             flops_per_token=resident.flops_per_token,
@@ -124,7 +134,7 @@ class Attempt:
             copier,
             attempt=seat.attempt,
             rank=seat.rank,
-            store=store,
+            store=self._group.store("saves"),
             last=seat.last_save if restored.source == "snapshot" else LastSave(restored.step, time.time()),
             event=resident.hub.event,
             before_commit=partial(tracker.flush, 5),
@@ -137,6 +147,7 @@ class Attempt:
             self._snapshots,
             copier,
             self._wishes,
+            control,
             patience=job.cluster.wait_seconds,
             check_not_aborted=self._group.check,
         )
@@ -170,17 +181,27 @@ class Attempt:
         )
         tracker.flush(2)  # this worker may be released as soon as it has left
         # Closing our connections early could break a peer's last collective.
-        self._group.meet(store, "done", world_size)
+        control.barrier()
         return finished
 
-    def _restore(self, engine: Engine, state: State) -> Restored:
+    def _join(self) -> Control:
+        resident, seat = self._resident, self.seat
+        self._cleanup.callback(self._group.leave)
+        control = self._group.join(seat.rank, len(seat.node_by_rank))
+        if seat.checks_gpus:
+            self._event_once("notice", check_gpus(self._group, control, resident.device))
+        else:
+            self._group.connect()
+        return control
+
+    def _restore(self, engine: Engine, state: State, control: Control) -> Restored:
         seat, init_from = self.seat, self._job.model.init_from
         snapshot = None
         if seat.snapshot:
             source = keeper.source(seat.snapshot, seat.keepers, seat.node_by_rank[seat.rank])
             snapshot = (seat.snapshot.generation.step, source)
         run = replace(self._resident.submission.run, patience=STORAGE_PATIENCE_SECONDS)
-        restored = restore(state, run, snapshot, self._event_once)
+        restored = restore(state, run, snapshot, self._event_once, rank=seat.rank, gather=control.gather)
         if restored.source == "start":
             for shard in state.tensors.values():  # a snapshot that failed may have loaded in part
                 shard.local.detach().zero_()

@@ -58,7 +58,9 @@ class Group:
     def node_ids(self) -> list[str]:
         return [member.machine.node_id for member in self.members]
 
-    def start(self, train_fn: Callable, snapshot: Snapshot | None, last_save: LastSave) -> None:
+    def start(
+        self, train_fn: Callable, snapshot: Snapshot | None, last_save: LastSave, checks_gpus: bool
+    ) -> None:
         try:
             address = ray.get(self.members[0].actor.open_store.remote(), timeout=LEAVE_SECONDS)
         except RayError:
@@ -66,7 +68,9 @@ class Group:
         keepers, node_ids = self._roster.keepers, self.node_ids
         room = {node: keepers.room.get(node, 0) for node in node_ids}
         # Stored once, since it grows with the group.
-        seat = ray.put(Seat(self.attempt, node_ids, address, keepers.actors, room, snapshot, last_save))
+        seat = ray.put(
+            Seat(self.attempt, node_ids, address, keepers.actors, room, snapshot, last_save, checks_gpus)
+        )
         for rank, member in enumerate(self.members):
             member.attempt = self.attempt
             member.actor.start.remote(train_fn, seat, rank)

@@ -20,6 +20,7 @@ class Seat:
     room: dict[str, float]  # bytes for snapshots, by node id
     snapshot: Snapshot | None
     last_save: LastSave
+    checks_gpus: bool
     rank: int = 0
 
 

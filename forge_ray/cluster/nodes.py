@@ -14,12 +14,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forge_ray.cluster.connect import cluster_is_named
 from forge_ray.config import Job
-from forge_ray.engine.machine import Machine, fitted
+from forge_ray.engine.machine import CUDA_ENVIRONMENT, Machine, fitted
 from forge_ray.errors import BadInput
 
 CONNECT_SECONDS = 1.5
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
-GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | CUDA_ENVIRONMENT
 # Training runs in a thread, and only the main arena can keep large blocks for the next step.
 CPU_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 
@@ -30,6 +30,7 @@ class Need:
 
     cpus: float
     gpus: int
+    bf16: bool = False  # once the run has GPUs with it, it takes none without
 
     @property
     def resources(self) -> dict[str, float]:
@@ -105,8 +106,12 @@ def _worker_need(job: Job) -> Need:
 def preflight(job: Job, shared_paths: list[str]) -> Need:
     """Refuse a job that the nodes cannot see or hold. Each worker is checked again as it comes."""
     need = _worker_need(job)
-    for machine, resources in _survey(need, shared_paths):
-        if not machine.node_is_named_in(job.cluster.exclude):
+    found = [
+        each for each in _survey(need, shared_paths) if not each[0].node_is_named_in(job.cluster.exclude)
+    ]
+    need.bf16 = job.train.dtype == "auto" and any(machine.has_bf16 for machine, _ in found)
+    for machine, resources in found:
+        if not (need.bf16 and machine.lacks_bf16):
             fit_on_node(job, need, machine, resources)
     return need
 
@@ -126,10 +131,9 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
     """This node as a worker on it would find it."""
     device: dict[str, Any] = {}
     if gpu_index is not None:
-        import torch
+        from forge_ray.engine.gpu_check import describe_gpu  # not at the top: it brings torch
 
-        gpu = torch.cuda.get_device_properties(gpu_index)
-        device = {"gpu_name": gpu.name, "gpu_uuid": f"GPU-{gpu.uuid}", "gpu_bytes": gpu.total_memory}
+        device = describe_gpu(gpu_index)
     return Machine(
         node_id=own_id(),
         host=socket.gethostname(),

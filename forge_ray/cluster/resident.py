@@ -8,6 +8,7 @@ from forge_ray.data.batch import Origin
 from forge_ray.data.stream import Stream
 from forge_ray.engine.device import compute_dtype
 from forge_ray.engine.engine import warm_up
+from forge_ray.engine.gpu_check import keep_nccl_log
 from forge_ray.engine.process_group import open_store
 from forge_ray.errors import BadInput
 from forge_ray.metrics.peaks import device_peak
@@ -21,6 +22,7 @@ class Resident:
     def __init__(self, job: Job, submission: Submission, hub: Hub, gpu_index: int | None) -> None:
         self.job, self.submission, self.hub = job, submission, hub
         self.device = torch.device("cpu" if gpu_index is None else f"cuda:{gpu_index}")
+        keep_nccl_log()
         self.use_device()
         record = submission.record()
         self.stream = Stream(job, Origin(**record["origin"]))

@@ -38,6 +38,7 @@ class Roster:
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._job, self._event = assignment, assignment.job, assignment.hub.event
         self.pool = Pool(self._job, assignment.need, assignment.shared_paths)
+        self._fitted: dict[bool, Job] = {}  # by whether a GPU's lack of bf16 sets the dtype
         self.keepers = Keepers()
         self.offenders = Offenders(assignment.submission.run)
         self.suspect: str | None = None
@@ -66,13 +67,17 @@ class Roster:
             elif not member.status.is_warm and isinstance(failure := member.status.outcome, Failure):
                 self.pool.dismiss(member)
                 self._failed_to_start(member.machine, failure.final or failure.traceback)
+            elif not member.is_gone and all(
+                each.machine.node_id != member.machine.node_id for each in seated
+            ):
+                self._bar_if_too_old(member.machine)
         wanted = self.wanted()
         for member in wanted:
             if not member.was_told_to_warm_up:
                 member.was_told_to_warm_up = True
                 given = self._assignment
-                member.actor.warm_up.remote(self._job, given.submission, given.hub)
-        self.pool.ask(benched=sum(not self._is_trusted(member) for member in self.pool.arrived))
+                member.actor.warm_up.remote(self._job_for(member.machine), given.submission, given.hub)
+        self.pool.ask(benched=sum(not self._is_usable(member) for member in self.pool.arrived))
 
     def wanted(self) -> list[Member]:
         """The trusted, and as many of the others as it takes to reach min_workers."""
@@ -80,7 +85,9 @@ class Roster:
         allowed = [
             member
             for member in self.pool.arrived
-            if member.machine.node_id not in self.draining and not member.machine.is_named_in(cluster.exclude)
+            if member.machine.node_id not in self.draining
+            and not member.machine.is_named_in(cluster.exclude)
+            and self._has_the_dtype(member.machine)
         ]
         trusted = [member for member in allowed if self._is_trusted(member)]
         reserve = [member for member in allowed if not self._is_trusted(member)]
@@ -101,6 +108,30 @@ class Roster:
         named = machine.is_named_in(self._job.cluster.exclude)
         return not (named or machine.device == self.suspect or self.offenders.shuns(machine))
 
+    def _is_usable(self, member: Member) -> bool:
+        return self._is_trusted(member) and self._has_the_dtype(member.machine)
+
+    def _job_for(self, machine: Machine) -> Job:
+        return self._fitted.get(self._falls_back_to_float32(machine), self._job)
+
+    def _falls_back_to_float32(self, machine: Machine) -> bool:
+        return machine.lacks_bf16 and self._job.train.dtype == "auto"
+
+    def _has_the_dtype(self, machine: Machine) -> bool:
+        """A group has one dtype. Left open, it is bf16, or float32 while there are only GPUs without."""
+        is_open = machine.gpu_name and self._job.train.dtype == "auto"
+        return not is_open or machine.has_bf16 == self._assignment.need.bf16
+
+    def _bar_if_too_old(self, machine: Machine) -> bool:
+        if is_too_old := self._falls_back_to_float32(machine) and self._assignment.need.bf16:
+            message = (
+                f"Leaving out {machine}: a {machine.gpu_name} has no bf16, and would hold the other GPUs to "
+                "float32. To use all of them, start a run with train.dtype=float32."
+            )
+            self._event("excluded", message, node_id=machine.node_id)
+            self.pool.bar(machine.node_id)
+        return is_too_old
+
     def _admit(self, member: Member) -> None:
         machine = member.machine
         if machine.node_is_named_in(self._job.cluster.exclude):
@@ -113,11 +144,17 @@ class Roster:
             # The cluster had no GPU node when the job came, and has answered our request with one.
             need.gpus = 1
             return self.pool.release()
+        if self._bar_if_too_old(machine):
+            return None
         try:
             # The first arrival fixes the micro-batch, so that no later group compiles again.
-            self._job = nodes.fit_on_node(self._job, need, machine, resources)
+            job = nodes.fit_on_node(self._job_for(machine), need, machine, resources)
         except BadInput as problem:
             return self._failed_to_start(machine, problem)
+        self._fitted[self._falls_back_to_float32(machine)] = job
+        # A run that began in float32 moves on only once the newer GPUs can carry it.
+        enough = self._job.cluster.min_workers if self.has_trained else 1
+        need.bf16 |= sum(each.machine.has_bf16 for each in self.pool.arrived) >= enough
         self.node_arrivals.setdefault(machine.node_id, time.monotonic())
         if self._job.checkpoint.snapshots:
             self.keepers.ensure(machine.node_id, resources.get("object_store_memory", 0))

@@ -42,6 +42,7 @@ class Supervisor:
         self._could_regroup_since: float | None = None
         self._first_nodes: set[str] = set()
         self._own_node = nodes.own_id()
+        self._must_check_gpus = self._cluster.check_gpus
         self.stop_requested = False
 
     def next_group_size(self) -> int:
@@ -69,7 +70,8 @@ class Supervisor:
         self._group = Group(self._attempts, self._ready(), self._roster)
         self._hold_until = self._could_regroup_since = None
         self._first_nodes = self._first_nodes or set(self._roster.node_arrivals)
-        self._group.start(train_fn, self._state.snapshot, self._state.last_save)
+        checks_gpus = self._must_check_gpus and bool(self._need.gpus) and len(self._group.members) > 1
+        self._group.start(train_fn, self._state.snapshot, self._state.last_save, checks_gpus)
 
     def poll_group(self) -> Literal["running", "finished", "regroup"]:
         group = self._group
@@ -136,6 +138,7 @@ class Supervisor:
         self._step_seconds = first.step_seconds or self._step_seconds
         if first.first_step_began and self._chronicle.group_began(group):
             self._roster.has_trained = True
+            self._must_check_gpus &= len(group.members) == 1
             self._growth.regrouped(first.first_step_began - group.formed, time.monotonic())
 
     def _disband(self, group: Group, wreck: Wreck | None) -> None:

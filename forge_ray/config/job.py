@@ -30,6 +30,7 @@ class Cluster(Section):
     cpus_per_worker: PositiveFloat = 1
     wait_seconds: PositiveFloat = 1800  # for min_workers, before the job gives up
     exclude: list[str] = []  # noqa: RUF012 - host names, addresses, node ids or GPU UUIDs
+    check_gpus: bool = True  # before the first step on more than one
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -46,7 +47,7 @@ class Checkpoint(Section):
     keep: PositiveInt = 3
     keep_every: PositiveInt | None = None
     snapshots: bool = True
-    overlap: bool = False  # copy to host memory beside the next step
+    overlap: bool | None = None  # copy to host memory beside the next step; None: on GPUs
 
 
 class Job(Section):

@@ -27,7 +27,8 @@ def require_compiler(device: torch.device) -> None:
 
 def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile with dimension 0 left open in the first tensor, and in the others that are as long."""
-    compiled = torch.compile(function, dynamic=False)
+    # The static launcher keeps the interpreter lock while a launch waits behind a dead peer.
+    compiled = torch.compile(function, dynamic=False, options={"use_static_cuda_launcher": False})
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]

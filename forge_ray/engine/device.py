@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +33,9 @@ def compute_dtype(job: Job, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         is_faster = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_faster = torch.cpu._is_avx512_bf16_supported() and sizes_of(job.model).dim >= MIN_CPU_BF16_DIM
+        # The second test also heeds ONEDNN_MAX_CPU_ISA.
+        has_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        is_faster = has_bf16 and sizes_of(job.model).dim >= MIN_CPU_BF16_DIM
     return torch.bfloat16 if is_faster else torch.float32
 
 
@@ -43,9 +44,8 @@ def weight_dtype(job: Job, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if job.model.module else dtype
 
 
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Does not wait for the device."""
-    tensor = torch.from_numpy(np.array(array, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 

@@ -1,7 +1,7 @@
 """One rank's share of a model, and the step that trains it."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -33,11 +33,21 @@ __all__ = ["Engine", "PendingStep", "StepResult", "warm_up"]
 class Engine:
     """Works on the current default process group. `job.model` must be resolved."""
 
-    def __init__(self, job: Job, device: torch.device, n_sources: int, node_ids: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        device: torch.device,
+        n_sources: int,
+        node_ids: Sequence[str] = (),
+        connect: Callable[[dist.ProcessGroup], None] = lambda _: None,
+    ) -> None:
+        """`connect` is called with each subgroup that the layout needs."""
         self.job, self.device, self.n_sources = job, device, n_sources
         self.world_size = dist.get_world_size()
-        self.dtype = _agreed_dtype(job, device)
+        self.dtype = compute_dtype(job, device)
         mesh = sharding.make_mesh(device, policy.shard_count(job, self.world_size, node_ids))
+        for subgroup in mesh.get_all_groups() if mesh.ndim > 1 else []:
+            connect(subgroup)
         group = mesh.get_group(mesh.ndim - 1)
         self.index, self.count = group.rank(), group.size()
         self.reshards = policy.reshards(job, self.count)
@@ -47,11 +57,13 @@ class Engine:
         blocks = blocks_of(network)
         matrices = hidden_matrices(network, blocks)
         if job.train.fp8:
-            use_fp8(blocks, device)
+            use_fp8(blocks, device, job.data.seq_len)
         if compiles := policy.compiles(job):
             require_compiler(device)
-        # The compiler has grouped matmuls only in bf16.
-        compiles_blocks = compiles and not (job.model.n_experts and self.dtype == torch.float32)
+        # On a CPU the compiler has grouped matmuls only in bf16.
+        compiles_blocks = compiles and not (
+            job.model.n_experts and (device.type, self.dtype) == ("cpu", torch.float32)
+        )
         for block in blocks:
             tune_block(
                 block, self.stopwatch, compiles=compiles_blocks, recomputes=job.train.activation_checkpointing
@@ -86,11 +98,9 @@ class Engine:
         weights: dict[str, Shard] = {f"model/{name}": weight for name, weight in self.weights.items()}
         return State(weights | self.optimizer.state(), self.index, self.count)
 
-    def step(
-        self, step: int, batch: Batch, votes: Sequence[float] = (), copy: Future | None = None
-    ) -> PendingStep:
+    def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
         """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""
-        tally = Tally(batch, self.n_sources, votes, self.device)
+        tally = Tally(batch, self.n_sources, self.device)
         rounds = count_rounds(self.job.train.global_batch, self.world_size, self.job.train.micro_batch)
         for number, rows in enumerate(micro_batches(batch, rounds, self.device), 1):
             if rounds > 1 and not self.reshards:
@@ -138,8 +148,15 @@ class Engine:
 
     def close(self) -> None:
         """Free the model. The traceback of an aborted step holds parts of it, so drop that first."""
+        device = self.device
+        if device.type == "cuda":  # a save that was given up may hold views of the state for minutes
+            for shard in self.state().tensors.values():
+                shard.local.untyped_storage().resize_(0)
         self.__dict__.clear()
         gc.collect()  # FSDP's hooks form cycles
+        if device.type == "cuda":
+            # Torch keeps freed blocks for the stream that used them, and FSDP will make new streams.
+            torch.cuda.empty_cache()
 
 
 def warm_up(job: Job, device: torch.device) -> None:
@@ -170,13 +187,3 @@ def warm_up(job: Job, device: torch.device) -> None:
     finally:
         dist.destroy_process_group()
     gc.freeze()  # later collections, as in close(), skip the million objects that torch imported
-
-
-def _agreed_dtype(job: Job, device: torch.device) -> torch.dtype:
-    dtype = compute_dtype(job, device)
-    if job.train.dtype != "auto":
-        return dtype
-    # Nodes may differ, and a collective needs one type.
-    lacks_bf16 = torch.tensor(float(dtype == torch.float32), device=device)
-    dist.all_reduce(lacks_bf16)
-    return torch.float32 if lacks_bf16 else dtype

@@ -1,5 +1,7 @@
 """How much memory a rank needs, worked out without torch, and the micro-batch that follows."""
 
+from bisect import bisect_left
+
 from forge_ray.config import Job
 from forge_ray.engine import policy
 from forge_ray.model.shape import parameter_count
@@ -17,7 +19,8 @@ def device_bytes(
     """The peak of one rank's tensors. Hybrid sharding needs `ranks_per_node`, and assumes 1 without it."""
     sizes, total = sizes_of(job.model), parameter_count(job.model)
     shards = min(world_size, ranks_per_node or 1) if job.train.sharding == "hybrid" else world_size
-    width = 4 if job.train.dtype == "float32" else 2
+    # Left open, a CPU may have no bf16. A GPU without it is given float32 before it is asked about.
+    width = 2 if job.train.dtype == "bfloat16" or (job.train.dtype, device_type) == ("auto", "cuda") else 4
     root = min(total, sizes.vocab_size * sizes.dim * (1 if sizes.tie_embeddings else 2))
     block = (total - root) // sizes.n_layers
     reshards = policy.reshards(job, shards)
@@ -61,12 +64,16 @@ def choose_micro_batch(
     if job.train.micro_batch:
         return job.train.micro_batch
     rows = -(-job.train.global_batch // world_size)
-    most = rows if device_type == "cuda" else max(1, MAX_CPU_TOKENS // job.data.seq_len)
-    for size in sorted({-(-rows // rounds) for rounds in range(1, rows + 1)}, reverse=True):
-        need = device_bytes(job, world_size, size, device_type, ranks_per_node)
-        if size <= most and need <= USABLE_SHARE * available_bytes:
-            return size
-    return 1
+    most = rows if device_type == "cuda" else min(rows, max(1, MAX_CPU_TOKENS // job.data.seq_len))
+
+    def is_too_large(size: int) -> bool:
+        return (
+            device_bytes(job, world_size, size, device_type, ranks_per_node) > USABLE_SHARE * available_bytes
+        )
+
+    # All rows at once are tried apart, since they need no room for summed gradients.
+    largest = max(1, bisect_left(range(1, most), True, key=is_too_large)) if is_too_large(most) else most
+    return -(-rows // -(-rows // largest))
 
 
 def _block_bytes_per_token(job: Job, width: int) -> int:

@@ -8,7 +8,7 @@ from forge_ray.errors import BadInput
 FIRST_FP8_CAPABILITY = (8, 9)
 
 
-def use_fp8(blocks: list[nn.Module], device: torch.device) -> None:
+def use_fp8(blocks: list[nn.Module], device: torch.device, seq_len: int) -> None:
     """Weights and their names stay as they are. A CPU emulates the rounding, slowly."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
@@ -18,6 +18,6 @@ def use_fp8(blocks: list[nn.Module], device: torch.device) -> None:
     def is_aligned(linear: nn.Module, name: str) -> bool:
         return all(size % 16 == 0 for size in linear.get_parameter("weight").shape)
 
-    config = Float8LinearConfig(emulate=device.type == "cpu")
+    config = Float8LinearConfig(emulate=device.type == "cpu", pad_inner_dim=seq_len % 16 != 0)
     for block in blocks:
         convert_to_float8_training(block, config=config, module_filter_fn=is_aligned)

@@ -22,12 +22,13 @@ def train(
     progress: Progress,
     before_step: Callable[[int], None],
 ) -> bool:
-    """True if the run is finished. Ranks act only on summed votes, so they all act at the same step."""
+    """True if the run is finished. Ranks act only on the group's votes, so they all act at the same step."""
     in_flight: PendingStep | None = None
     for step, batch in log.timed(batches):
         with progress.during(Phase.PROFILING):
             before_step(step)
-        previous, in_flight = in_flight, engine.step(step, batch, saves.vote(), saves.unfinished_copy())
+        saves.vote()
+        previous, in_flight = in_flight, engine.step(step, batch, saves.unfinished_copy())
         # Results are read one step late, so that the device always has work queued.
         votes = saves.see(log.record(previous)) if previous else Votes()
         evaluates = _evaluates(job, step)
@@ -43,6 +44,7 @@ def train(
     if in_flight:
         log.record(in_flight)
     with progress.during(Phase.SAVING):
+        saves.confirm_step()
         saves.save_and_wait(job.train.steps)
     return True
 

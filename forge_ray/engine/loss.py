@@ -12,6 +12,7 @@ from forge_ray.engine.compiled import for_any_rows
 from forge_ray.engine.device import Stopwatch
 from forge_ray.engine.policy import tokens_per_chunk
 from forge_ray.model import moe
+from forge_ray.model.attention import Documents
 
 Kernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
@@ -78,13 +79,13 @@ class Scorer(nn.Module):
         self.network, self.job, self.dtype, self.stopwatch = network, job, dtype, stopwatch
         self.kernel: Kernel = for_any_rows(losses_and_gradient) if compiles else losses_and_gradient
 
-    def forward(self, inputs: Tensor, targets: Tensor, documents: Tensor | None) -> Scores:
+    def forward(self, inputs: Tensor, targets: Tensor, documents: Documents | None) -> Scores:
         model, train, routing = self.job.model, self.job.train, None
         # A user's code may mix float32 tensors with bf16 ones.
         mixes = bool(model.block or model.module) and self.dtype != torch.float32
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=mixes):
             if model.module:
-                logits = self.network(inputs) if documents is None else self.network(inputs, documents)
+                logits = self.network(inputs) if documents is None else self.network(inputs, documents.ids)
             else:
                 features, routing = self.network.features(inputs, documents)
         with self.stopwatch.running():

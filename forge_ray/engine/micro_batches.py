@@ -1,6 +1,7 @@
 """A rank's rows, cut into the same number of micro-batches as every other rank's."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from forge_ray.data.batch import IGNORE, Batch, rank_rows
 from forge_ray.engine.device import to_device
+from forge_ray.model.attention import Documents
 
 
 class MicroBatch(NamedTuple):
     inputs: Tensor
     targets: Tensor
-    documents: Tensor | None
+    documents: Documents | None
     sources: Tensor
 
 
@@ -24,17 +26,18 @@ def count_rounds(total_rows: int, world_size: int, micro_batch: int | None) -> i
 
 
 def micro_batches(batch: Batch, rounds: int, device: torch.device) -> Iterator[MicroBatch]:
+    place = partial(to_device, device=device)
     for index in range(rounds):
         rows = rank_rows(len(batch.inputs), index, rounds)
         yield MicroBatch(
-            _rows(batch.inputs, rows, 0, device),
-            _rows(batch.targets, rows, IGNORE, device),
-            None if batch.documents is None else _rows(batch.documents, rows, 0, device),
-            _rows(batch.sources, rows, 0, device),
+            place(_rows(batch.inputs, rows, 0)),
+            place(_rows(batch.targets, rows, IGNORE)),
+            None if batch.documents is None else Documents.of(_rows(batch.documents, rows, 0), place),
+            place(_rows(batch.sources, rows, 0)),
         )
 
 
-def _rows(array: np.ndarray, rows: range, filler: int, device: torch.device) -> Tensor:
+def _rows(array: np.ndarray, rows: range, filler: int) -> Tensor:
     # FSDP's collectives need every rank, so one that has run out scores a row that counts for nothing.
     chosen = array[rows.start : rows.stop] if rows else np.full((1, *array.shape[1:]), filler, np.int64)
-    return to_device(chosen, device)
+    return torch.from_numpy(np.array(chosen, order="C"))

@@ -1,7 +1,6 @@
 """A step's figures: added up on the device, summed over ranks once, read when someone asks."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,21 +30,16 @@ class StepResult:
     source_loss_sums: list[float]  # over all ranks, as are the fields below
     source_tokens: list[int]
     extra: dict[str, float]
-    votes: list[float]
 
 
 class Tally:
     """Everything that ranks must add up in a step. All tensors are float64."""
 
-    def __init__(self, batch: Batch, n_sources: int, votes: Sequence[float], device: torch.device) -> None:
+    def __init__(self, batch: Batch, n_sources: int, device: torch.device) -> None:
         counted = np.bincount(batch.sources, (batch.targets != IGNORE).sum(axis=1), n_sources)
         self.loss_tokens, self.tokens = int(counted.sum()), batch.inputs.size
-        known = to_device(np.concatenate([counted, votes], dtype=np.float64), device)
-        self.sums = {
-            "tokens": known[:n_sources],
-            "votes": known[n_sources:],
-            "losses": known.new_zeros(n_sources),
-        }
+        tokens = to_device(torch.from_numpy(counted).double(), device)
+        self.sums = {"tokens": tokens, "losses": torch.zeros_like(tokens)}
 
     def add(self, scores: Scores, sources: Tensor) -> None:
         self.sums["losses"].index_add_(0, sources, scores.row_losses)
@@ -61,9 +55,8 @@ class Tally:
         self.sums = _unflatten(flat, self.sums)
         tokens = self.sums["tokens"].sum()
         norm = self.sums["squared_norm"].sqrt() / tokens
-        skip = ~(norm + self.sums["losses"].sum()).isfinite()
-        self.sums |= {"local_loss": local_loss, "norm": norm, "skip": skip.double()}
-        return tokens, norm, skip
+        self.sums |= {"local_loss": local_loss, "norm": norm}
+        return tokens, norm, _is_skipped(self.sums)
 
 
 class PendingStep:
@@ -89,14 +82,17 @@ class PendingStep:
             tokens=tally.tokens,
             grad_norm=float(sums["norm"]),
             lr=self.lr,
-            skipped=bool(sums["skip"]),
+            skipped=bool(_is_skipped(sums)),
             compute_sec=seconds_in(self.computing) if tally.tokens else None,
             held_sec=seconds_in(self.held),
             source_loss_sums=sums["losses"].tolist(),
             source_tokens=sums["tokens"].long().tolist(),
             extra=_routing_metrics(sums["routing"] / tokens) if "routing" in sums else {},
-            votes=sums["votes"].tolist(),
         )
+
+
+def _is_skipped(sums: dict[str, Tensor]) -> Tensor:
+    return ~(sums["norm"] + sums["losses"].sum()).isfinite()
 
 
 def _routing_metrics(routing: Tensor) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """A device's dense matmul peak: from the makers' data sheets, or else measured. Never guessed."""
 
+import math
 import re
 import time
 from functools import cache
@@ -48,11 +49,14 @@ def device_peak(device: torch.device, dtype: torch.dtype) -> Peak:
         device = torch.device("cuda", torch.cuda.current_device())
     if dtype in (torch.bfloat16, torch.float16) and (listed := listed_peak(device_name(device))):
         return Peak(listed, "data sheet")
-    return Peak(_measured_tflops(device, dtype), "measured")
+    # A processor without half precision emulates it, at best at the rate of float32.
+    dtypes = {dtype} if device.type == "cuda" else {dtype, torch.float32}
+    return Peak(max(_measured_tflops(device, each) for each in dtypes), "measured")
 
 
 @cache
 def _measured_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    """The best over sizes and over the operand layouts of a step, which can differ manyfold."""
     on_gpu = device.type == "cuda"
     # One thread's own clock leaves out the time that busy neighbours take from it.
     clock = time.thread_time if not on_gpu and torch.get_num_threads() == 1 else time.perf_counter
@@ -60,16 +64,17 @@ def _measured_tflops(device: torch.device, dtype: torch.dtype) -> float:
     best = 0.0
     for size in (4096, 8192) if on_gpu else (256, 512, 1024, 2048):
         matrix = torch.rand(size, size, generator=generator, device=device).to(dtype)
-        product = torch.mm(matrix, matrix)
+        product = torch.mm(matrix, matrix.T)
+        quickest = [math.inf] * 3
         deadline = time.monotonic() + SECONDS_PER_SIZE
-        while True:
-            started = clock()
-            torch.mm(matrix, matrix, out=product)
-            if on_gpu:
-                torch.cuda.synchronize(device)
-            best = max(best, 2 * size**3 / max(clock() - started, 1e-9))
-            if time.monotonic() > deadline:
-                break
-        if 2 * (2 * size) ** 3 / best > SECONDS_PER_SIZE / 2:
+        while math.inf in quickest or time.monotonic() < deadline:
+            for layout, operands in enumerate([(matrix, matrix.T), (matrix, matrix), (matrix.T, matrix)]):
+                started = clock()
+                torch.mm(*operands, out=product)
+                if on_gpu:
+                    torch.cuda.synchronize(device)
+                quickest[layout] = min(quickest[layout], max(clock() - started, 1e-9))
+        best = max(best, 2 * size**3 / min(quickest))
+        if 8 * max(quickest) > SECONDS_PER_SIZE / 2:  # the next size has eight times the work
             break
     return best / 1e12

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_ray.model.cpu_attention import causal_attention
+from forge_ray.model.attention import attend
 from forge_ray.model.sizes import (
     ROPE_HIGH_FREQUENCY_FACTOR,
     ROPE_LOW_FREQUENCY_FACTOR,
@@ -17,7 +17,6 @@ from forge_ray.model.sizes import (
 )
 
 INIT_STD = 0.02
-CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()  # which torch's own attention kernel is tuned for
 
 
 class Positions(NamedTuple):
@@ -26,6 +25,7 @@ class Positions(NamedTuple):
     cos: Tensor  # [seq_len, 1, head_dim / 2], float32
     sin: Tensor
     mask: Tensor | None  # [rows, 1, seq_len, seq_len], added to the scores; None: causal
+    starts: Tensor | None = None  # of documents, which flash attention takes in place of the mask
 
 
 def rotary_table(sizes: Sizes, seq_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -40,11 +40,6 @@ def rotary_table(sizes: Sizes, seq_len: int, device: torch.device) -> tuple[Tens
         )
     angles = torch.arange(seq_len, dtype=torch.float32, device=device)[:, None, None] * frequencies
     return angles.cos(), angles.sin()
-
-
-def document_mask(documents: Tensor, dtype: torch.dtype) -> Tensor:
-    visible = (documents[:, :, None] == documents[:, None, :]).tril()[:, None]
-    return torch.full_like(visible, -math.inf, dtype=dtype).masked_fill_(visible, 0)
 
 
 def rotate(x: Tensor, positions: Positions) -> Tensor:
@@ -82,24 +77,7 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
         q, k = rotate(self.q_norm(q), positions), rotate(self.k_norm(k), positions)
         v = v.contiguous()  # a view would keep the unrotated q and k alive until backward
-        return self.out(attend(q, k, v, positions.mask).flatten(2))
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """All are [rows, seq_len, heads, head_dim]; k and v may have fewer heads."""
-    if mask is not None:
-        # The GPU kernel that takes a mask does not take grouped heads.
-        k, v = (each.repeat_interleave(q.shape[2] // k.shape[2], dim=2) for each in (k, v))
-    elif q.device.type == "cpu" and q.dtype == torch.bfloat16 and not CPU_HAS_AMX:
-        return causal_attention(q, k, v)
-    return F.scaled_dot_product_attention(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        attn_mask=mask,
-        is_causal=mask is None,
-        enable_gqa=k.shape[2] != q.shape[2],
-    ).transpose(1, 2)
+        return self.out(attend(q, k, v, positions.mask, positions.starts).flatten(2))
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

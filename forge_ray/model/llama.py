@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from forge_ray.model.layers import Attention, FeedForward, Positions, Projection, document_mask, rotary_table
+from forge_ray.model.attention import Documents, has_flash
+from forge_ray.model.layers import Attention, FeedForward, Positions, Projection, rotary_table
 from forge_ray.model.moe import Experts
 from forge_ray.model.sizes import Sizes
 
@@ -28,7 +29,7 @@ class Block(nn.Module):
 class Llama(nn.Module):
     def __init__(self, sizes: Sizes, make_block: Callable[[Sizes, int], nn.Module] = Block) -> None:
         super().__init__()
-        self.sizes = sizes
+        self.sizes, self.has_own_blocks = sizes, make_block is not Block
         self.embedding = nn.Embedding(sizes.vocab_size, sizes.dim)
         self.blocks = nn.ModuleList(make_block(sizes, layer) for layer in range(sizes.n_layers))
         self.norm = nn.RMSNorm(sizes.dim, sizes.norm_eps)
@@ -38,11 +39,15 @@ class Llama(nn.Module):
     def head_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
-    def features(self, tokens: Tensor, documents: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def features(self, tokens: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor | None]:
         """What the head reads, and any routing figures as [rows, layers, 2 + n_experts]."""
         x = self.embedding(tokens)
-        mask = None if documents is None else document_mask(documents, x.dtype)
-        positions = Positions(*rotary_table(self.sizes, tokens.shape[1], tokens.device), mask)
+        mask = starts = None
+        if documents:
+            starts = documents.starts if has_flash(x, self.sizes.head_dim) else None
+            # A user's block may read the mask itself.
+            mask = documents.mask(x.dtype) if starts is None or self.has_own_blocks else None
+        positions = Positions(*rotary_table(self.sizes, tokens.shape[1], tokens.device), mask, starts)
         routing = []
         for block in self.blocks:
             x = block(x, positions)
@@ -53,4 +58,7 @@ class Llama(nn.Module):
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
         """All logits at once. Training never makes them: see engine/loss.py."""
-        return self.features(tokens, documents)[0] @ self.head_weight.T
+        return (
+            self.features(tokens, None if documents is None else Documents.of(documents))[0]
+            @ self.head_weight.T
+        )

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from forge_ray.model.grouped_matmul import grouped_matmul
 from forge_ray.model.layers import Projection, swiglu
 from forge_ray.model.sizes import Sizes
 
@@ -44,4 +45,4 @@ class Experts(nn.Module):
 
     def _grouped(self, x: Tensor, stacked: Projection, ends: Tensor) -> Tensor:
         weight = stacked.weight.unflatten(0, (self.n_experts, -1))
-        return F.grouped_mm(x.type_as(weight), weight.transpose(1, 2), offs=ends)
+        return grouped_matmul(x.type_as(weight), weight, ends)

@@ -94,7 +94,6 @@ def test_a_steps_figures_add_up_over_ranks():
     first = results[0]
     assert [each.tokens for each in results] == [72, 72, 48]
     assert first.source_tokens == [24 + 20 + 16 + 12, 22 + 18 + 14 + 10]
-    assert first.votes == [3, 0 + 1 + 2]
     total = sum(each.local_loss * each.loss_tokens for each in results)
     assert total == pytest.approx(sum(first.source_loss_sums)) == first.loss * sum(first.source_tokens)
     assert all(each.compute_sec > 0 and each.lr == learning_rate(job, 1) for each in results)

@@ -20,6 +20,7 @@ WIDE = {"dim": 256, "ffn_dim": 512}
 KINDS = {
     "dense": {"model": WIDE},
     "masked": {"model": WIDE | {"qk_norm": True, "tie_embeddings": True}, "data": {"mask_documents": True}},
+    "narrow-heads": {"model": WIDE | {"head_dim": 10}, "data": {"mask_documents": True}},
     "experts-muon": {"model": WIDE | {"n_experts": 4}, "optimizer": {"name": "muon"}},
 }
 TUNED = {"dtype": "bfloat16", "compile": True, "micro_batch": 3}
@@ -31,8 +32,6 @@ def job_of(kind, **train):
 
 
 def on_gpus(count, function, *args, **kwargs):
-    if count > torch.cuda.device_count():
-        pytest.skip(f"needs {count} GPUs")
     return on_ranks(count, function, *args, backend="nccl", **kwargs)[0]
 
 
@@ -64,6 +63,19 @@ def test_fp8_stays_near_bf16():
         on_gpus(1, train_on_gpu, job_of("dense", **TUNED, fp8=on), range(1, 301)) for on in (False, True)
     )
     assert np.mean(fp8.losses[-50:]) == pytest.approx(np.mean(plain.losses[-50:]), rel=0.01)
+
+
+def test_fp8_takes_any_number_of_tokens():
+    pytest.importorskip("torchao")
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    plain, fp8 = (
+        on_gpus(
+            1, train_on_gpu, small_job(model=WIDE, data={"seq_len": 21}, train=TUNED | {"fp8": on}), STEPS
+        )
+        for on in (False, True)
+    )
+    assert fp8.losses == pytest.approx(plain.losses, rel=0.01)
 
 
 def test_a_non_finite_step_changes_nothing():

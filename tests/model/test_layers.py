@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from forge_ray.checkpoint.state import shard_rows
 from forge_ray.config import Model
+from forge_ray.model.attention import Documents
 from forge_ray.model.build import fill_initial
 from forge_ray.model.cpu_attention import causal_attention
+from forge_ray.model.grouped_matmul import tiled_matmul
 from forge_ray.model.shape import resolve_model
 from tests.support.networks import whole
 
@@ -55,3 +57,22 @@ def test_initial_rows_do_not_depend_on_the_sharding(rows, count):
     full = drawn(range(rows))
     assert torch.equal(torch.cat([drawn(shard_rows(rows, index, count)) for index in range(count)]), full)
     assert len(full.unique(dim=0)) == rows
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(counts=st.lists(st.sampled_from([0, 1, 2, 7, 60]), min_size=1, max_size=6).filter(sum))
+def test_tiled_experts_and_their_gradients_equal_a_matmul_for_each(counts):
+    torch.manual_seed(sum(counts))
+    x, weights = (
+        torch.randn(sum(counts), 5, requires_grad=True),
+        torch.randn(len(counts), 3, 5, requires_grad=True),
+    )
+    ours = tiled_matmul(x, weights, torch.tensor(counts).cumsum(0).int())
+    plain = torch.cat([rows @ weight.T for rows, weight in zip(x.split(counts), weights, strict=True)])
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, (x, weights), upstream) for each in (ours, plain)))
+
+
+def test_a_document_starts_at_each_new_id_and_each_new_row():
+    assert Documents.of(torch.tensor([[0, 0, 1, 2], [2, 2, 2, 3]])).starts.tolist() == [0, 2, 3, 4, 7, 8]

@@ -25,8 +25,8 @@ def saved_beside_a_step(job, device):
             super().capture()
 
     def receipt_now():
-        file = ShardFile(engine.state())
-        file.capture()
+        file = copier.new_file(engine.state())
+        copier.capture(file).result()
         return file.seal()[1]
 
     engine.step(1, uneven_batch(job, 1, rows)).wait()

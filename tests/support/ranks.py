@@ -1,6 +1,7 @@
 """Plain gloo processes that last for the whole test run, and training on them. No Ray."""
 
 import multiprocessing
+import os
 import tempfile
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +57,7 @@ def train(job, steps, start=None, node_ids=(), device=CPU):
     mine = rank_rows(job.train.global_batch, dist.get_rank(), dist.get_world_size())
     stream, pending, evaluations = Stream(job), [], []
     for step in steps:
-        pending.append(engine.step(step, uneven_batch(job, step, mine), votes=[1.0, dist.get_rank()]))
+        pending.append(engine.step(step, uneven_batch(job, step, mine)))
         if job.eval.every_steps and step % job.eval.every_steps == 0:
             evaluations.append(engine.evaluate({"text": stream.held_out(stream.names[0])}))
     results = [each.wait() for each in pending]
@@ -107,7 +108,9 @@ def _in_group(backend, address, rank, world_size, function, args, kwargs):
     _leave_group()  # only now, or a quick rank could break a slow one's last collective
     try:
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            if torch.cuda.device_count() == 1:  # NCCL lets ranks share a GPU only as other hosts
+                os.environ["NCCL_HOSTID"] = str(os.getpid())
+            torch.cuda.set_device(rank % torch.cuda.device_count())
         if backend:
             dist.init_process_group(backend, address, timedelta(seconds=120), world_size, rank)
         return function(*args, **kwargs), None
