@@ -168,9 +168,11 @@ def regroup(job):
     in_new_thread(until_killed)
     graphs = counters["stats"]["unique_graphs"]
     loss, killed = in_new_thread(go_on), times.pop("killed")
+    marks = ", ".join(f"{what} at {at - killed:.2f} s" for what, at in times.items())
     print(
-        f"after the kill: {', '.join(f'{what} at {at - killed:.2f} s' for what, at in times.items())}; "
-        f"a step takes {alone:.2f} s; loss {loss:.3f}; {counters['stats']['unique_graphs'] - graphs} new graphs"
+        f"after the kill: {marks}; "
+        f"a step takes {alone:.2f} s; loss {loss:.3f}; "
+        f"{counters['stats']['unique_graphs'] - graphs} new graphs"
     )
 
 

@@ -9,9 +9,9 @@ It runs on the stand-in driver, whose allocator and choice of kernels are torch'
 import argparse
 import json
 import os
-import runpy
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -47,11 +47,13 @@ def job_named(name):
     """A recipe or a preset, and any settings after it."""
     name, *settings = name.split()
     if name.endswith(".py"):
-        job, vocabulary = runpy.run_path(str(CHECKOUT / "jobs" / name))["recipe"](), RECIPE_VOCABULARY
+        job, vocabulary = import_module(f"jobs.{name.removesuffix('.py')}").recipe(), RECIPE_VOCABULARY
     else:
         job = updated(Job(), {"model.preset": name, "data.seq_len": 2048, "train.global_batch": 64})
         vocabulary = PRESET_VOCABULARY
     job = updated(job, parse_assignments(settings))
+    if name in ("tiny.py", "own_model.py"):  # they read the built-in corpus
+        vocabulary = 257
     return job.model_copy(update={"model": resolve_model(job.model, vocabulary)})
 
 
@@ -78,6 +80,7 @@ def measure(job):
     figures = {"peak": torch.cuda.max_memory_allocated(), "waits": driver.syncs - waits}
     engine.close()
     dist.destroy_process_group()
+    figures["peak"] -= torch.cuda.memory_allocated()  # cuBLAS's workspace, 64 MiB at most, is no tensor
     return figures | {"estimate": estimate, "micro_batch": micro_batch, "dtype": job.train.dtype}
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -26,7 +25,11 @@ def require_compiler(device: torch.device) -> None:
 
 
 def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile with dimension 0 left open in the first tensor, and in the others that are as long."""
+    """Compile with dimension 0 left open in the first tensor, and in the others that are as long.
+
+    A single row still gets a graph of its own. Torch's switch against that, `backed_size_oblivious`, freezes
+    the strides of saved tensors, and the backward pass then fails at the next row count.
+    """
     # The static launcher keeps the interpreter lock while a launch waits behind a dead peer.
     compiled = torch.compile(function, dynamic=False, options={"use_static_cuda_launcher": False})
 
@@ -35,9 +38,7 @@ def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
         for tensor in tensors:
             if len(tensor) == len(tensors[0]):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        # Without this, one row is a special case with a graph of its own.
-        with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            return compiled(*args, **kwargs)
+        return compiled(*args, **kwargs)
 
     return call
 

@@ -18,7 +18,7 @@ from forge_ray.engine.compiled import require_compiler, tune_block
 from forge_ray.engine.device import Clock, Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
 from forge_ray.engine.fp8 import use_fp8
 from forge_ray.engine.loss import Scorer
-from forge_ray.engine.micro_batches import count_rounds, micro_batches
+from forge_ray.engine.micro_batches import count_rounds, fewest_rows, micro_batches
 from forge_ray.engine.optimizer import ShardedOptimizer, hidden_matrices, squared_norm
 from forge_ray.engine.result import PendingStep, StepResult, Tally
 from forge_ray.engine.schedule import learning_rate
@@ -163,6 +163,7 @@ def warm_up(job: Job, device: torch.device) -> None:
     """Do what is slow in a process's first step, before it has a process group: imports, and compiling."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    meets_single_rows = policy.compiles(job) and fewest_rows(job) <= 1
     if device.type == "cpu":
         keep_freed_memory()
     if not policy.compiles(job):
@@ -178,7 +179,7 @@ def warm_up(job: Job, device: torch.device) -> None:
         engine = Engine(job.model_copy(update={"train": train}), device, 1)
         for weight in engine.weights.values():
             weight.local.zero_()
-        for count in sorted({rows, 1}, reverse=True):
+        for count in [rows, 1] if rows > 1 and meets_single_rows else [rows]:
             tokens = np.zeros((count, job.data.seq_len), np.int64)
             engine.step(
                 1, Batch(tokens, tokens, tokens[:, 0], tokens if job.data.mask_documents else None)

@@ -32,19 +32,22 @@ def device_bytes(
     gathered = (4 if job.model.module else width) * (root + (2 * block if reshards else total - root))
 
     tokens = micro_batch * job.data.seq_len
-    per_block = tokens * _block_bytes_per_token(job, width)
+    has_flash = device_type == "cuda" and width == 2
+    per_block = tokens * _block_bytes_per_token(
+        job, width, repeats_keys=device_type == "cuda" and not has_flash
+    )
     if job.train.activation_checkpointing:
         saved, recomputed = sizes.n_layers * tokens * sizes.dim * width, per_block
     else:
         saved, recomputed = sizes.n_layers * per_block, 0
-    if job.data.mask_documents:
+    if job.data.mask_documents and (job.model.block or not has_flash):
         saved += tokens * job.data.seq_len * width
     chunk = (
         tokens if job.model.module else min(tokens, policy.tokens_per_chunk(sizes.vocab_size, device_type))
     )
-    logits = (
-        chunk * sizes.vocab_size * (2 * width if policy.compiles(job) and not job.model.module else 8 + width)
-    )
+    # Besides a logit: its gradient, or the float32 values on the way there.
+    beside_logit = 8 if job.model.module else width if policy.compiles(job) else 13
+    logits = chunk * sizes.vocab_size * (width + beside_logit)
     head_gradient = sizes.vocab_size * sizes.dim * width
 
     before_backward = state + gathered + saved + head_gradient + (gradients if accumulates else 0)
@@ -76,11 +79,11 @@ def choose_micro_batch(
     return -(-rows // -(-rows // largest))
 
 
-def _block_bytes_per_token(job: Job, width: int) -> int:
+def _block_bytes_per_token(job: Job, width: int, *, repeats_keys: bool) -> int:
     """What a block keeps for its backward pass."""
     sizes = sizes_of(job.model)
     queries, keys = sizes.n_heads * sizes.head_dim, sizes.n_kv_heads * sizes.head_dim
-    attention = 2 * queries + 2 * (queries if job.data.mask_documents else keys)
+    attention = 2 * queries + 2 * (queries if repeats_keys else keys)
     normed = 2 * sizes.dim + (queries + keys) * sizes.qk_norm
     used = sizes.top_k if sizes.n_experts else 1
     routed = 2 * used * sizes.dim if sizes.n_experts else 0

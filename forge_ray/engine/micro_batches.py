@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forge_ray.config import Job
 from forge_ray.data.batch import IGNORE, Batch, rank_rows
 from forge_ray.engine.device import to_device
 from forge_ray.model.attention import Documents
@@ -23,6 +24,15 @@ class MicroBatch(NamedTuple):
 def count_rounds(total_rows: int, world_size: int, micro_batch: int | None) -> int:
     """Micro-batches of the rank with the most rows."""
     return -(-total_rows // (world_size * micro_batch)) if micro_batch else 1
+
+
+def fewest_rows(job: Job) -> int:
+    """A lower bound on the rows of a micro-batch, at any size that the group may have."""
+    share = job.train.global_batch // job.most_workers
+    if not (most := job.train.micro_batch):
+        return share
+    # The worst split is that of one row more than fits, on a rank that has one row fewer than the others.
+    return min(share, max(most // 2, 1))
 
 
 def micro_batches(batch: Batch, rounds: int, device: torch.device) -> Iterator[MicroBatch]:

@@ -3,8 +3,6 @@
 import json
 import os
 import sys
-import sysconfig
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,7 +12,8 @@ from forge_ray.runs import latest_submission
 from forge_ray.storage import Folder
 from tests.support.jobs import forge_ray, start_job
 from tests.support.ray_head import is_alive, ray_head
-from tests.support.servers import missing, wait_for
+from tests.support.real_text import prepare_real_text
+from tests.support.servers import wait_for
 
 SMALL = "model.dim=64 model.n_layers=2 model.n_heads=4 model.n_kv_heads=2 model.ffn_dim=128 data.seq_len=64"
 SHORT = "train.steps=20 train.global_batch=4 optimizer.warmup_steps=2 optimizer.lr=3e-3 eval.sequences=4"
@@ -48,20 +47,7 @@ def ray_cli(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def real_text(tmp_path_factory):
-    from huggingface_hub import try_to_load_from_cache
-
-    if not isinstance(try_to_load_from_cache("openai-community/gpt2", "tokenizer.json"), str):
-        missing("needs the GPT-2 tokenizer: hf download openai-community/gpt2 tokenizer.json")
-    folder = tmp_path_factory.mktemp("text")
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-d]*.py"))
-    (folder / "text.jsonl").write_text(
-        "".join(json.dumps({"text": each.read_text()}) + "\n" for each in sources)
-    )
-    done = forge_ray(
-        "prepare", folder / "text.jsonl", "--output", folder / "data", "--tokenizer", "openai-community/gpt2"
-    )
-    assert done.returncode == 0, done.stderr
-    return folder / "data"
+    return prepare_real_text(tmp_path_factory.mktemp("text"))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge_ray.checkpoint.state import Shard
-from forge_ray.config import Job, Optimizer, Train
+from forge_ray.config import Cluster, Job, Optimizer, Train
 from forge_ray.data.batch import IGNORE
 from forge_ray.engine import policy
 from forge_ray.engine.device import Stopwatch
 from forge_ray.engine.loss import Scorer
+from forge_ray.engine.micro_batches import count_rounds, fewest_rows
 from forge_ray.engine.muon import Muon
 from forge_ray.engine.schedule import learning_rate
 from forge_ray.model import moe
@@ -91,3 +92,12 @@ def distance_from_torchs_muon():
 
 def test_muon_moves_each_part_as_torchs_muon_does():
     assert on_ranks(1, distance_from_torchs_muon)[0] < 0.03  # torch's iterates in bf16
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 70), st.integers(1, 20), st.none() | st.integers(1, 12))
+def test_no_micro_batch_has_fewer_rows_than_the_warm_up_expects(rows, workers, micro_batch):
+    job = Job(train=Train(global_batch=rows, micro_batch=micro_batch), cluster=Cluster(max_workers=workers))
+    for world_size in range(1, job.most_workers + 1):
+        fewest = rows // world_size // count_rounds(rows, world_size, micro_batch)
+        assert max(fewest, 1) >= fewest_rows(job)

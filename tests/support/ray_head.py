@@ -19,7 +19,7 @@ def is_alive(process):
 
 
 @contextlib.contextmanager
-def ray_head(folder):
+def ray_head(folder, *options):
     """Yields a function that runs the `ray` command against it."""
     ports = (free_port(), free_port())
     env = os.environ | {
@@ -36,7 +36,7 @@ def ray_head(folder):
 
     head = [program("ray"), "start", "--head", "--block", "--num-cpus=2", f"--port={ports[0]}"]
     with running(
-        [*head, f"--dashboard-port={ports[1]}"], folder / "head.log", env=env, cwd=CHECKOUT
+        [*head, *options, f"--dashboard-port={ports[1]}"], folder / "head.log", env=env, cwd=CHECKOUT
     ) as process:
         wait_for(
             lambda: is_listening(ports[1]) and "Ray runtime started" in (folder / "head.log").read_text(),
