@@ -1,6 +1,6 @@
 """What surrounds the step on one device: saving, regrouping, memory figures and fp8's loss. Needs no Ray.
 
-    python benchmarks/around_step.py [stall] [regroup] [memory] [fp8] [key=value ...]
+    python -m benchmarks.around_step [stall] [regroup] [memory] [fp8] [key=value ...]
 
 The job is llama-1b on a GPU and the 34M model on a CPU, on the built-in corpus, with the settings given.
 """

@@ -13,6 +13,13 @@ from torch.utils.checkpoint import checkpoint
 from forge_ray.engine.device import Stopwatch
 from forge_ray.errors import BadInput
 
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    # That launcher keeps the interpreter lock while a launch waits behind a dead peer.
+    "use_static_cuda_launcher": False,
+    # Or a norm's backward pass would be compiled once for few rows and again for many.
+    "triton.mix_order_reduction_non_strict_mode": True,
+}
+
 
 def require_compiler(device: torch.device) -> None:
     """torch would say so from deep inside the first step. Triton needs C, and CPU kernels C++."""
@@ -30,8 +37,7 @@ def for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     A single row still gets a graph of its own. Torch's switch against that, `backed_size_oblivious`, freezes
     the strides of saved tensors, and the backward pass then fails at the next row count.
     """
-    # The static launcher keeps the interpreter lock while a launch waits behind a dead peer.
-    compiled = torch.compile(function, dynamic=False, options={"use_static_cuda_launcher": False})
+    compiled = torch.compile(function, dynamic=False, options=INDUCTOR_OPTIONS)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.ndim]

@@ -1,5 +1,7 @@
 """The blocks' matmuls in fp8, through torchao."""
 
+import importlib.util
+
 import torch
 from torch import nn
 
@@ -10,6 +12,8 @@ FIRST_FP8_CAPABILITY = (8, 9)
 
 def use_fp8(blocks: list[nn.Module], device: torch.device, seq_len: int) -> None:
     """Weights and their names stay as they are. A CPU emulates the rounding, slowly."""
+    if not importlib.util.find_spec("torchao"):
+        raise BadInput('train.fp8 needs torchao on every worker. Install forge-ray with its "fp8" extra.')
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < FIRST_FP8_CAPABILITY:

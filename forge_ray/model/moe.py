@@ -14,6 +14,15 @@ Z_LOSS = 1
 LOADS = slice(2, None)  # each expert's share of the sequence
 
 
+@torch.library.custom_op("forge_ray::argsort", mutates_args=())
+def _argsort(values: Tensor) -> Tensor:
+    """Hidden from the compiler, which would make one graph for few tokens and another for many."""
+    return values.argsort(stable=True)
+
+
+_argsort.register_fake(lambda values: torch.empty_like(values))
+
+
 class Experts(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
@@ -31,11 +40,11 @@ class Experts(nn.Module):
         # Unlike bincount, this needs no answer from the device.
         counts = (chosen.flatten(1)[..., None] == torch.arange(self.n_experts, device=x.device)).sum(dim=1)
 
-        by_expert = chosen.flatten().argsort(stable=True)
+        by_expert = _argsort(chosen.flatten())
         ends = counts.sum(dim=0).cumsum(dim=0).int()
         routed = x.flatten(0, 1).index_select(0, by_expert // self.top_k)
         routed = self._grouped(swiglu(self._grouped(routed, self.gate_up, ends)), self.down, ends)
-        by_token = routed.index_select(0, by_expert.argsort()).view(*chosen.shape, -1)
+        by_token = routed.index_select(0, _argsort(by_expert)).view(*chosen.shape, -1)
         output = (by_token * weights[..., None].type_as(x)).sum(dim=2)
 
         loads = counts / (x.shape[1] * self.top_k)

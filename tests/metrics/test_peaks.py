@@ -55,3 +55,8 @@ def test_a_listed_card_measures_near_its_data_sheet():
     device = torch.device("cuda", 0)
     measured = peaks._measured_tflops(device, torch.bfloat16)
     assert 0.4 < measured / device_peak(device, torch.bfloat16).tflops < 1.1
+
+
+def test_a_cpus_half_precision_peak_is_at_least_that_of_float32():
+    cpu = torch.device("cpu")
+    assert device_peak(cpu, torch.bfloat16).tflops >= device_peak(cpu, torch.float32).tflops
