@@ -10,7 +10,8 @@ class Control:
     """All ranks post in the same order, and collect a round before they have posted two more."""
 
     def __init__(self, store: Store, world_size: int) -> None:
-        self._store, self._world_size = store, world_size
+        self._store: Any = store  # torch's annotations lack `append`
+        self._world_size = world_size
         self._rounds = 0
 
     def post(self, value: Any) -> int:

@@ -135,7 +135,8 @@ def _what_would_fit(job: Job, fits: Callable[[Job], bool]) -> list[str]:
             {"cluster.max_workers": workers} if workers > (job.cluster.max_workers or workers) else {}
         )
 
-    fixes, counts = [], range(job.cluster.min_workers, MOST_WORKERS_ADVISED + 1)
+    fixes: list[str] = []
+    counts = range(job.cluster.min_workers, MOST_WORKERS_ADVISED + 1)
     for change in changes:
         if fixes and "data.seq_len" in change:  # which makes it another model, so it is the last resort
             break
