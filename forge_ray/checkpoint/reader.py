@@ -1,5 +1,6 @@
 """Reads saved state into any number of shards, verifying every byte that it uses."""
 
+import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -65,7 +66,7 @@ class Reader:
         if not shape:
             return [self._header(0)[name]]
         rows = shard_rows(shape[0], state.index, state.count)
-        if not rows:
+        if not rows or not math.prod(shape):
             return []
         chunk = len(shard_rows(shape[0], 0, self._count))
         return [self._header(index)[name] for index in range(rows[0] // chunk, rows[-1] // chunk + 1)]
@@ -91,10 +92,17 @@ class Reader:
     def _header(self, index: int) -> dict[str, Piece]:
         if index not in self._headers:
             receipt = self._source.receipts[index]
+            if not _are_counts(receipt.bytes, receipt.header_bytes):
+                raise Damaged(f"the manifest gives no size for {shard_name(index)}")
             raw = self._read(index, 0, receipt.header_bytes).tobytes()
             if xxh3_64_hexdigest(raw) != receipt.header_xxh3:
                 raise Damaged(f"{shard_name(index)} was altered: its header fails its checksum")
-            pieces = _parse_header(index, raw)
+            try:
+                pieces = _parse_header(index, raw, receipt.bytes)
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                raise Damaged(f"{shard_name(index)} has a header that cannot be read: {error!r}") from None
+            if index and {name: piece.full_shape for name, piece in pieces.items()} != self.shapes:
+                raise Damaged(f"{shard_name(index)} has other tensors than {shard_name(0)}")
             # Shards are cut by their count, so a manifest that lost a line must not pass for whole.
             for piece in pieces.values():
                 if piece.shape and piece.shape[0] != len(shard_rows(piece.full_shape[0], index, self._count)):
@@ -109,17 +117,26 @@ class Reader:
         return data
 
 
-def _parse_header(index: int, raw: bytes) -> dict[str, Piece]:
+def _parse_header(index: int, raw: bytes, file_bytes: int) -> dict[str, Piece]:
     entries = orjson.loads(raw[8:])
     pieces = {}
     for name, text in entries.pop("__metadata__").items():
         entry, extra = entries[name], orjson.loads(text)
         start, end = (len(raw) + offset for offset in entry["data_offsets"])
         shape, full_shape = tuple(entry["shape"]), tuple(extra["full_shape"])
-        pieces[name] = Piece(
-            index, start, end, name, DTYPES[entry["dtype"]], shape, full_shape, extra["xxh3"]
-        )
+        dtype = DTYPES[entry["dtype"]]
+        if not (
+            _are_counts(*entry["data_offsets"], *shape, *full_shape)
+            and (len(shape), shape[1:]) == (len(full_shape), full_shape[1:])
+            and start + math.prod(shape) * dtype.itemsize == end <= file_bytes
+        ):
+            raise ValueError(f"the shape of {name} does not fit its bytes")
+        pieces[name] = Piece(index, start, end, name, dtype, shape, full_shape, extra["xxh3"])
     return pieces
+
+
+def _are_counts(*values: object) -> bool:
+    return all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
 def _requests(pieces: list[Piece]) -> Iterator[list[Piece]]:

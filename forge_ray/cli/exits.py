@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from forge_ray.errors import ForgeError
+from forge_ray.metrics.lines import printable
 from forge_ray.metrics.secrets import redact
 
 
@@ -13,5 +14,5 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except (ForgeError, OSError) as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr)
+        print(f"error: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, ForgeError) else 1)

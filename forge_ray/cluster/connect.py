@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import re
+import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +13,9 @@ import forge_ray
 from forge_ray.errors import BadInput
 
 SUPPORTED_RAY = "2.61"
+# Ray starts a process for each CPU that a node offers, so a private cluster may overstate them only so far.
+MOST_EXTRA_CPUS = 32
+HOST_AND_PORT = re.compile(r"(?:[\w.-]{1,253}|\[[0-9a-f:.]+\]):(\d{1,5})", re.ASCII | re.IGNORECASE)
 PACKAGE = Path(forge_ray.__file__).parent
 
 
@@ -26,16 +31,33 @@ def check_ray_version() -> None:
         )
 
 
+def _check_address(address: str) -> None:
+    match = HOST_AND_PORT.fullmatch(address)
+    if address != "auto" and not (match and 0 < int(match[1]) < 2**16):
+        raise BadInput(
+            f"RAY_ADDRESS={address} is not the head's HOST:PORT (usually port 6379) or auto. To reach a "
+            "cluster through its dashboard at http://, use: ray job submit --working-dir . -- python JOB.py"
+        )
+
+
 @contextlib.contextmanager
 def connected(min_cpus: int = 1) -> Iterator[None]:
     """A private cluster listens on loopback only, offers at least `min_cpus`, and is gone at exit."""
     check_ray_version()
+    cores = len(os.sched_getaffinity(0))
     if not cluster_is_named():
+        if min_cpus > cores + MOST_EXTRA_CPUS:
+            raise BadInput(
+                f"cluster.min_workers and cluster.cpus_per_worker ask for {min_cpus:,} CPUs, and this "
+                f"machine has {cores}. Lower them, or set RAY_ADDRESS to a cluster."
+            )
         # Ray reads these when it is imported. The first makes it take loopback as its address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    elif not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        _check_address(os.environ["RAY_ADDRESS"])
     import ray
 
     if ray.is_initialized():
@@ -46,13 +68,12 @@ def connected(min_cpus: int = 1) -> Iterator[None]:
     if cluster_is_named():
         try:
             ray.init(runtime_env=_with_our_package(), **quiet)
-        except ConnectionError as error:
+        except (ConnectionError, ValueError) as error:
             raise BadInput(
                 f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}"
             ) from None
     else:
-        cpus = max(min_cpus, len(os.sched_getaffinity(0)))
-        ray.init(address="local", num_cpus=cpus, include_dashboard=False, **quiet)
+        ray.init(address="local", num_cpus=max(min_cpus, cores), include_dashboard=False, **quiet)
     try:
         yield
     finally:

@@ -21,6 +21,7 @@ OPERATIONAL = frozenset(
 )
 
 Share = Annotated[float, Field(ge=0, le=1)]
+ModulePath = Annotated[str, Field(pattern=r"^([\w-]+/)*[\w-]+\.py$")]
 
 
 class Model(Section):
@@ -46,6 +47,10 @@ class Model(Section):
     block: str | None = None
     module: str | None = None
     source: str | None = None
+    modules: dict[ModulePath, str] | None = None  # the text of the project's files that `source` imports
+
+    def __hash__(self) -> int:
+        return hash((self.source, self.block, self.module))  # a table has no hash
 
     @field_validator("block", "module", mode="before")
     @classmethod
@@ -73,10 +78,13 @@ class Train(Section):
 
 
 class Optimizer(Section):
+    """Left unset, `lr` and `warmup_steps` are fitted to the job: see engine/schedule.py."""
+
     name: Literal["adamw", "muon"] = "adamw"
     lr: PositiveFloat = 3e-3
     schedule: Literal["wsd", "cosine", "linear"] = "wsd"
     warmup_steps: NonNegativeInt = 20
+    rewarm_from: tuple[PositiveInt, NonNegativeFloat] | None = None  # a step, and the rate that it had
     decay_share: Share = 0.2  # of the steps, for wsd
     final_lr_share: Share = 0.1
     weight_decay: NonNegativeFloat = 0.1

@@ -1,6 +1,9 @@
 """Jobs from TOML and key=value, with errors that name the field and the fix."""
 
+import contextlib
 import difflib
+import re
+import reprlib
 import tomllib
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -12,6 +15,13 @@ from forge_ray.config.job import Job
 from forge_ray.errors import BadInput
 
 Settings = dict[str, Any]  # by dotted name
+
+MOST_TOML_BYTES = 2**20
+# tomllib's time and memory grow with the square of a dotted key's length.
+LONG_DOTTED_KEY = re.compile(
+    r"""(?:^|[\[{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){32}""", re.MULTILINE
+)
+LONGEST_KEY = 100
 
 FIELDS = {
     f"{section}.{name}": field
@@ -28,12 +38,13 @@ def flatten(job: Job) -> Settings:
 
 
 def updated(job: Job, settings: Settings) -> Job:
-    sections = job.model_dump()
+    """Fields that nobody has set stay so, since some defaults depend on the rest of the job."""
+    sections = job.model_dump(exclude_unset=True)
     for key, value in settings.items():
         if key not in FIELDS:
             raise BadInput(_unknown(key))
         section, name = key.split(".")
-        sections[section][name] = value
+        sections.setdefault(section, {})[name] = value
     try:
         return Job.model_validate(sections)
     except ValidationError as error:
@@ -56,11 +67,13 @@ def parse_assignments(arguments: Iterable[str]) -> Settings:
 
 
 def parse_toml(data: bytes, origin: str) -> Settings:
+    if len(data) > MOST_TOML_BYTES:
+        raise BadInput(f"{origin} is larger than the {MOST_TOML_BYTES >> 20} MiB that a job file may have.")
     try:
-        document = tomllib.loads(data.decode("utf-8-sig"))
+        document = _load_toml(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise BadInput(f"{origin} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise BadInput(f"{origin} is not valid TOML: {error}") from None
     settings: Settings = {}
     for section, fields in document.items():
@@ -90,7 +103,14 @@ def explain(error: ValidationError) -> BadInput:
         return BadInput(f"{key}: {problem['msg'].removeprefix('Value error, ')}.")
     same_field = [each for each in error.errors() if each["loc"][:2] == problem["loc"][:2]]
     problem = max(same_field, key=lambda each: len(each["loc"]))  # of a union's complaints, the most specific
-    return BadInput(f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}.")
+    return BadInput(f"{key}: {problem['msg'].removeprefix('Input ')}, not {reprlib.repr(problem['input'])}.")
+
+
+def _load_toml(text: str) -> dict[str, Any]:
+    if not LONG_DOTTED_KEY.search(text):
+        with contextlib.suppress(RecursionError):
+            return tomllib.loads(text)
+    raise ValueError("it is nested far more deeply than any setting")
 
 
 def _inline(value: Any) -> str:
@@ -112,15 +132,17 @@ def _value(key: str, text: str) -> Any:
         return None
     if text.startswith(("[", "{")) and annotation != str | None:
         try:
-            return tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            (value,) = _load_toml(f"value = {text}").values()
+        except ValueError:
             raise BadInput(
-                f"{key}: {text!r} is not a TOML list or table. Put quotes around text in it."
+                f"{key}: {reprlib.repr(text)} is not a TOML list or table. Put quotes around text in it."
             ) from None
+        return value
     return text.split(",") if isinstance(FIELDS[key].default, list) else text
 
 
 def _unknown(key: str) -> str:
+    key = key[:LONGEST_KEY]
     name = key.rpartition(".")[2].lower()
     elsewhere = [known for known in FIELDS if known.endswith(f".{name}")]
     near = difflib.get_close_matches(key.lower(), elsewhere or FIELDS, n=1, cutoff=0 if elsewhere else 0.6)

@@ -1,8 +1,36 @@
 """What all sections of a job have in common."""
 
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+LARGEST_INTEGER = 2**64 - 1  # that a run's JSON can hold
+# Python reads the bytes of an argument that are not UTF-8 as these.
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """A value's numbers and texts at any depth, with its tables' keys."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list | tuple):
+            pending += value
+        else:
+            yield value
+
+
+def _storable(value: Any) -> Any:
+    for leaf in leaves(value):
+        if isinstance(leaf, int) and abs(leaf) > LARGEST_INTEGER:
+            raise ValueError("is too large; a whole number must fit in 64 bits")
+        if isinstance(leaf, str) and SURROGATE.search(leaf):
+            raise ValueError("is not valid UTF-8; if it is a path, rename the file or folder")
+    return value
 
 
 class Section(BaseModel):
@@ -21,3 +49,8 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError(f"is not a switch, so it cannot be {str(value).lower()}")
         return value
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _can_be_stored(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        return _storable(validate(_storable(value)))  # text becomes a number in between

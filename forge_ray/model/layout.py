@@ -4,6 +4,7 @@ Stacking makes one matmul of q, k and v, and lets experts shard evenly over any 
 """
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from forge_ray.model.sizes import Sizes
@@ -28,6 +29,7 @@ def layout(sizes: Sizes) -> dict[str, list[Part]]:
     return parts
 
 
+@cache
 def block_parameters(sizes: Sizes) -> int:
     return sum(math.prod(part.shape) for parts in _block(sizes).values() for part in parts)
 
