@@ -24,7 +24,13 @@ def recipe() -> Job:
     )
 
 
-TRIAL = {"run.name": "dclm-1b-trial", "train.steps": 30, "train.global_batch": 8, "eval.every_steps": None}
+TRIAL = {
+    "run.name": "dclm-1b-trial",
+    "train.steps": 30,
+    "train.global_batch": 8,
+    "optimizer.warmup_steps": 10,
+    "eval.every_steps": None,
+}
 
 if __name__ == "__main__":
     main(recipe, trial=TRIAL)

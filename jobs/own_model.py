@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from forge_ray import main
-from forge_ray.config import Data, Job, Model, Optimizer, Run, Train
+from forge_ray.config import Data, Job, Model, Run, Train
 from forge_ray.model.layers import Attention
 
 INITIAL_SCALE = 0.5
@@ -32,7 +32,6 @@ def recipe() -> Job:
         model=Model(preset="tiny", block=ParallelBlock),
         data=Data(seq_len=128),
         train=Train(steps=200, global_batch=8),
-        optimizer=Optimizer(lr=3e-3, warmup_steps=20),
     )
 
 

@@ -2,7 +2,7 @@
 """A very small Llama on the built-in corpus. It trains on a laptop in under a minute."""
 
 from forge_ray import main
-from forge_ray.config import Data, Job, Model, Optimizer, Run, Train
+from forge_ray.config import Data, Job, Model, Run, Train
 
 
 def recipe() -> Job:
@@ -11,7 +11,6 @@ def recipe() -> Job:
         model=Model(preset="tiny"),
         data=Data(seq_len=128),
         train=Train(steps=200, global_batch=8),
-        optimizer=Optimizer(lr=3e-3, warmup_steps=20),
     )
 
 

@@ -8,10 +8,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from forge_ray.cli.exits import plain_errors
-from forge_ray.config import Job
-from forge_ray.config.parse import Settings, explain, parse_assignments, parse_toml, updated
+from forge_ray.config import Job, Optimizer
+from forge_ray.config.parse import MOST_TOML_BYTES, Settings, explain, parse_assignments, parse_toml, updated
 from forge_ray.errors import BadInput
+from forge_ray.model.own_class import IS_LOADING
+from forge_ray.model.own_source import refuse_untrusted
+from forge_ray.runs import latest_submission, submissions
 from forge_ray.storage import Folder, absolute
+
+FLAGS = ("--dry-run", "--trust-code")
 
 
 def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
@@ -19,12 +24,15 @@ def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
 
     Without data.path, a recipe that gives `trial` runs with those settings on the built-in corpus.
     """
+    if IS_LOADING.get():
+        return
     arguments = sys.argv[1:]
     if {"-h", "--help"} & set(arguments):
-        print(f"usage: {sys.argv[0]} [section.field=value ...] [--dry-run]\n\n--dry-run lists the settings.")
+        print(f"usage: {sys.argv[0]} [section.field=value ...] [--dry-run] [--trust-code]")
+        print("\n--dry-run lists the settings. --trust-code runs model code that is stored in another run.")
         return
     with plain_errors():
-        settings = parse_assignments(each for each in arguments if each != "--dry-run")
+        settings = parse_assignments(each for each in arguments if each not in FLAGS)
         try:
             job = recipe()
         except ValidationError as error:
@@ -32,20 +40,30 @@ def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
         if trial and settings.get("data.path", job.data.path) is None:
             print("No data.path is set, so this is a short trial on the built-in corpus.", file=sys.stderr)
             settings = trial | settings
-        run_job(updated(job, settings), Path(inspect.getfile(recipe)).read_bytes(), "--dry-run" in arguments)
+        job_file = Path(inspect.getfile(recipe)).read_bytes()
+        run_job(_overridden(job, settings), job_file, "--dry-run" in arguments, "--trust-code" in arguments)
 
 
-def job_from_arguments(arguments: list[str]) -> Job:
-    if arguments and ("=" not in arguments[0] or "/" in arguments[0].partition("=")[0]):
-        return updated(Job(), _read_toml(arguments[0]) | parse_assignments(arguments[1:]))
-    settings = parse_assignments(arguments)
-    return updated(_parent(settings["run.fork_from"]) if settings.get("run.fork_from") else Job(), settings)
+def job_from_arguments(arguments: list[str], trust_code: bool = False) -> Job:
+    has_file = bool(arguments) and ("=" not in arguments[0] or "/" in arguments[0].partition("=")[0])
+    settings = parse_assignments(arguments[1:] if has_file else arguments)
+    stored: object
+    if has_file:
+        stored, in_file = _read_toml(arguments[0])
+        job = _overridden(updated(Job(), in_file | settings), settings)
+    else:
+        stored = settings.get("run.fork_from")
+        job = updated(_parent(stored) if stored else Job(), settings)
+    field = "model.block" if job.model.block else "model.module" if job.model.module else None
+    if stored and field and ":" not in (settings.get(field) or "") and not trust_code:
+        raise refuse_untrusted(stored)
+    return job
 
 
-def run_job(job: Job, job_file: bytes | None, dry_run: bool) -> None:
+def run_job(job: Job, job_file: bytes | None, dry_run: bool, trust_code: bool = False) -> None:
     from forge_ray.commands.plan import make_plan
 
-    plan = make_plan(job)
+    plan = make_plan(job, trust_code)
     if dry_run:
         from forge_ray.commands.dry_run import describe
 
@@ -56,22 +74,34 @@ def run_job(job: Job, job_file: bytes | None, dry_run: bool) -> None:
         train(plan, job_file)
 
 
-def _read_toml(location: str) -> Settings:
+def _overridden(job: Job, settings: Settings) -> Job:
+    """A file's warm-up belongs to the file's length, so a run that is cut shorter than it gets the default."""
+    job = updated(job, settings)
+    is_cut = "train.steps" in settings and "optimizer.warmup_steps" not in settings
+    if is_cut and job.optimizer.warmup_steps > job.train.steps:
+        rest = job.optimizer.model_dump(exclude_unset=True, exclude={"warmup_steps"})
+        return job.model_copy(update={"optimizer": Optimizer(**rest)})
+    return job
+
+
+def _read_toml(location: str) -> tuple[Folder | None, Settings]:
+    """The settings, after the folder if it is a run's or an export's."""
     if location.endswith(".py"):
         raise BadInput(f"A Python job file runs by itself: python {location} [key=value ...]")
-    folder, _, name = absolute(location).rpartition("/")
+    parent, _, name = absolute(location).rpartition("/")
+    folder = Folder(parent or "/")
     try:
-        return parse_toml(Folder(folder or "/").read(name), location)
+        settings = parse_toml(folder.read(name, 0, MOST_TOML_BYTES + 1), location)
     except OSError as error:
         raise BadInput(
             f"{location} is neither a key=value setting nor a readable job file: {error}"
         ) from None
+    return folder if folder.exists("submission.json") or submissions(folder) else None, settings
 
 
 def _parent(reference: str) -> Job:
     """A fork keeps its parent's settings, but for the names of its tracker runs and output folders."""
     from forge_ray.model.shape import split_step
-    from forge_ray.runs import latest_submission
 
     own = ["mlflow_run_name", "wandb_run_name", "wandb_run_id", "tensorboard_dir"]
     job = latest_submission(Folder(split_step(reference)[0])).job()

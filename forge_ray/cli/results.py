@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from forge_ray.cli.training import TrustCodeOption
+
 commands = typer.Typer()
 
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URI.")]
@@ -28,11 +30,12 @@ def evaluate(
         typer.Option(min=0, help="At most, per dataset; 0 is all. Default: the run's eval.sequences."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as one JSON object.")] = False,
+    trust_code: TrustCodeOption = False,
 ) -> None:
     """Measure a checkpoint's loss and perplexity, with no cluster."""
     from forge_ray.commands.evaluate import print_evaluation
 
-    print_evaluation(run, data, step, sequences, as_json)
+    print_evaluation(run, data, step, sequences, as_json, trust_code)
 
 
 @commands.command()

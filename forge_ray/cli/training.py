@@ -6,6 +6,10 @@ import typer
 
 commands = typer.Typer()
 
+TrustCodeOption = Annotated[
+    bool, typer.Option("--trust-code", help="Run the model code that is stored in a run.")
+]
+
 
 @commands.command()
 def train(
@@ -13,11 +17,12 @@ def train(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the config and its cost; start nothing.")
     ] = False,
+    trust_code: TrustCodeOption = False,
 ) -> None:
     """Start, resume or fork a run. With no file: the tiny job, or a fork's parent."""
     from forge_ray.cli.job_file import job_from_arguments, run_job
 
-    run_job(job_from_arguments(arguments or []), None, dry_run)
+    run_job(job_from_arguments(arguments or [], trust_code), None, dry_run, trust_code)
 
 
 @commands.command()

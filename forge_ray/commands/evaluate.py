@@ -1,28 +1,40 @@
 """forge-ray eval: a checkpoint's loss on held-out data, in this process."""
 
 import sys
+from typing import Any
 
 import orjson
 
 from forge_ray import runs
 from forge_ray.checkpoint import catalog
 from forge_ray.config import Job
+from forge_ray.data.dataset import open_dataset
 from forge_ray.data.stream import HeldOut, dataset_names, open_held_out
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
+from forge_ray.model.lineage import handed_down_by
+from forge_ray.model.own_source import refuse_untrusted
+from forge_ray.model.shape import is_custom
 from forge_ray.storage import Folder
 
 TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
 
 
 def print_evaluation(
-    run: str, paths: list[str], step: int | None, sequences: int | None, as_json: bool
+    run: str,
+    paths: list[str],
+    step: int | None,
+    sequences: int | None,
+    as_json: bool,
+    trust_code: bool = False,
 ) -> None:
     submission = runs.latest_submission(Folder(run))
     job, entry = submission.job(), catalog.find(submission.run, step)
+    if is_custom(job.model) and not trust_code:
+        raise refuse_untrusted(submission.run)
     trained_with = submission.record()["tokenizer"]
     limit = job.eval.sequences if sequences is None else sequences
-    held_out = {}
+    held_out, splits = {}, {}
     for name, path in zip(
         dataset_names([Folder(path).uri.split("/")[-1] for path in paths]), paths, strict=True
     ):
@@ -34,6 +46,7 @@ def print_evaluation(
             )
         if not len(held_out[name]):
             raise BadInput(f"--data {path} has no tokens to score.")
+        splits[name] = _split_name(path, submission)
         if 0 < limit < len(held_out[name]):
             total = len(held_out[name])
             print(
@@ -41,16 +54,30 @@ def print_evaluation(
                 file=sys.stderr,
             )
 
-    metrics = {"step": entry.step, **_score(job, entry, held_out, limit)}
+    metrics: dict[str, Any] = {"step": entry.step, **{f"split/{name}": each for name, each in splits.items()}}
+    unseen = {name: each for name, each in held_out.items() if splits[name] != "train"}
+    seen = {name: each for name, each in held_out.items() if splits[name] == "train"}
+    of_unseen, of_seen = _score(job, entry, [unseen, seen], limit)
+    metrics |= of_unseen | {name.replace("eval/", "train_text/", 1): each for name, each in of_seen.items()}
     if as_json:
         print(orjson.dumps(metrics).decode())
         return
     width = max(map(len, metrics))
     for name, value in metrics.items():
-        print(f"{name:{width}}  {round(value, 4)}")
+        print(f"{name:{width}}  {value if isinstance(value, str) else round(value, 4)}")
 
 
-def _score(job: Job, entry: catalog.Entry, held_out: dict[str, HeldOut], limit: int) -> dict[str, float]:
+def _split_name(path: str, submission: runs.Submission) -> str:
+    """A dataset that holds nothing out is a test set as a whole, unless the model trained on it."""
+    dataset = open_dataset(Folder(path))
+    if dataset.held_out.tokens > 1:
+        return "held-out"
+    return "train" if dataset.fingerprint in handed_down_by(submission).datasets else "all"
+
+
+def _score(
+    job: Job, entry: catalog.Entry, groups: list[dict[str, HeldOut]], limit: int
+) -> list[dict[str, float]]:
     # Imported here so that bad input is refused before torch loads.
     with without_collecting():
         import torch
@@ -68,4 +95,5 @@ def _score(job: Job, entry: catalog.Entry, held_out: dict[str, HeldOut], limit: 
     Reader(entry.source()).load_weights(dict(network.named_parameters()))
     keep_freed_memory()
     rows = max(1, TOKENS_PER_BATCH[device.type] // job.data.seq_len)
-    return evaluate(Scorer(network, job, dtype, Stopwatch(device)), held_out, limit, rows, device)
+    scorer = Scorer(network, job, dtype, Stopwatch(device))
+    return [evaluate(scorer, held_out, limit, rows, device) for held_out in groups]

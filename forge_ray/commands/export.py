@@ -3,21 +3,21 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from forge_ray import runs
 from forge_ray.checkpoint import catalog
 from forge_ray.config import Job
-from forge_ray.engine.origin import TOKENIZER_FILE
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
-from forge_ray.model.hf_config import config_json
+from forge_ray.metrics.lines import printable
+from forge_ray.model.hf_files import TOKENIZER_FILE
 from forge_ray.model.layout import Part, layout
+from forge_ray.model.lineage import Inheritance, handed_down_by
 from forge_ray.model.shape import is_custom
 from forge_ray.model.sizes import sizes_of
 from forge_ray.storage import Folder
 
-COPIED_FILES = (TOKENIZER_FILE, "config.toml", "job.py", "submission.json")
+COPIED_FILES = ("config.toml", "job.py", "submission.json")
 
 
 def export_run(run: str, output: str, step: int | None = None, dtype: str = "float32") -> str:
@@ -26,6 +26,7 @@ def export_run(run: str, output: str, step: int | None = None, dtype: str = "flo
     job, entry = submission.job(), catalog.find(submission.run, step)
     if (target.is_local and Path(target.uri).is_file()) or target.names():
         raise BadInput(f"--output {target} is not empty. Choose a new folder.")
+    inherited = handed_down_by(submission)
 
     # Files are made beside the target and moved in at the end, so a failure leaves no half of a model.
     parent = Path(target.uri).parent if target.is_local else None
@@ -37,11 +38,14 @@ def export_run(run: str, output: str, step: int | None = None, dtype: str = "flo
         for name in COPIED_FILES:
             if submission.folder.exists(name):
                 staged.write(name, submission.folder.read(name))
-        _write_settings(staged, job, submission.record()["tokenizer"], dtype)
+        _write_settings(staged, submission, inherited, dtype)
         staged.write_json("export.json", {"format_version": 1, "run": submission.run.uri, "step": entry.step})
         _move(staged, target)
 
     done = f"Exported step {entry.step} to {target}."
+    if inherited.unread:
+        done += f" It lacks the context length and chat template of {inherited.unread}, which cannot be read."
+    done = printable(done)
     if is_custom(job.model):
         return f"{done} The weights have your class's names: transformers cannot load them."
     return f"{done} Load it with transformers.AutoModelForCausalLM.from_pretrained."
@@ -68,36 +72,33 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
     hf_weights.save(folder, parts, reader.load_weights, getattr(torch, dtype))
 
 
-def _write_settings(folder: Folder, job: Job, tokenizer: dict[str, Any], dtype: str) -> None:
+def _write_settings(folder: Folder, submission: runs.Submission, inherited: Inheritance, dtype: str) -> None:
     from tokenizers import Tokenizer
 
-    spelling = Tokenizer.from_buffer(folder.read(TOKENIZER_FILE))
-    markers = {name: tokenizer[name] for name in ("bos", "eos") if tokenizer[name] is not None}
-    folder.write_json(
-        "tokenizer_config.json",
-        {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        | {f"{name}_token": spelling.id_to_token(token) for name, token in markers.items()},
-    )
-    if is_custom(job.model):
-        return
-    ids = {"bos_token_id": tokenizer["bos"], "eos_token_id": tokenizer["eos"]}
-    config = config_json(sizes_of(job.model), job.data.seq_len)
-    folder.write_json("config.json", config | ids | {"torch_dtype": dtype})
-    # The rows that pad the vocabulary have no text.
-    padding = list(range(max(spelling.get_vocab().values()) + 1, config["vocab_size"]))
-    folder.write_json("generation_config.json", ids | {"suppress_tokens": padding or None})
+    from forge_ray.model.hf_settings import model_files, tokenizer_files
+
+    model, trained_with = submission.job().model, submission.record()["tokenizer"]
+    tokenizer = Tokenizer.from_buffer(submission.folder.read(TOKENIZER_FILE))
+    bos, eos = trained_with["bos"], trained_with["eos"]
+    files = tokenizer_files(tokenizer, bos, eos, inherited)
+    if not is_custom(model):
+        files |= model_files(sizes_of(model), dtype, tokenizer, bos, eos, inherited)
+    for name, content in files.items():
+        if isinstance(content, str):
+            folder.write(name, content.encode())
+        else:
+            folder.write_json(name, content)
 
 
 def _move(staged: Folder, target: Folder) -> None:
     from pyarrow.fs import copy_files
 
-    if target.is_local:
-        Path(target.uri).mkdir(exist_ok=True)
-        for name in staged.names():  # safetensors makes its files private
-            shutil.copymode(staged.path(TOKENIZER_FILE), staged.path(name))
+    for weights in Path(staged.uri).glob("*.safetensors"):  # safetensors makes its files private
+        shutil.copymode(staged.path(TOKENIZER_FILE), weights)
     # Without config.json nothing loads the folder, so it goes last.
-    for name in sorted(staged.names(), key=lambda name: name == "config.json"):
+    for name in sorted(staged.sizes(), key=lambda name: name == "config.json"):
         if target.is_local:
+            Path(target.path(name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged.path(name), target.path(name))
         else:
             copy_files(staged.path(name), target.path(name), destination_filesystem=target.filesystem)

@@ -4,21 +4,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge_ray.checkpoint.catalog import Entry, checkpoints, find
-from forge_ray.commands.resume import changed_meaning, refuse_changes, unforkable
+from forge_ray.commands.resume import changed_meaning, refuse_changes, resumed_model, unforkable
 from forge_ray.config import Job, Model
 from forge_ray.config.data import Mixture
+from forge_ray.config.limits import check_limits
 from forge_ray.config.parse import flatten, updated
 from forge_ray.data.batch import Origin
 from forge_ray.data.stream import Stream, fork_origin
-from forge_ray.engine.origin import check_tokenizer
+from forge_ray.engine.origin import check_tokenizer, with_checked_origin
+from forge_ray.engine.schedule import default_optimizer, rewarmed
 from forge_ray.errors import BadInput
 from forge_ray.metrics.history import history
-from forge_ray.model.shape import is_run, resolve_model, split_step
+from forge_ray.model.lineage import Inheritance, handed_down_by, inherited_from
+from forge_ray.model.own_source import refuse_untrusted
+from forge_ray.model.shape import is_custom, is_run, resolve_model, split_step
 from forge_ray.runs import Submission, latest_submission, submissions
 from forge_ray.storage import Folder, absolute
 
 OUTPUT_FIELDS = ("run.storage", "metrics.tensorboard_dir", "profiling.trace_dir")
 RAY_UPLOAD_FOLDER = "/runtime_resources/working_dir_files/"
+# Their defaults depend on the job, so a resume or a fork that leaves them unset keeps what the run had.
+KEPT_IF_UNSET = ("lr", "warmup_steps", "rewarm_from")
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Plan:
     earlier: Submission | None
     resume_step: int | None  # of the run's newest checkpoint
     fork_source: Entry | None  # a parent's checkpoint that is still to be copied
+    inheritance: Inheritance
 
     @property
     def run(self) -> Folder:
@@ -40,12 +47,21 @@ class Plan:
         return self.resume_step or self.origin.step
 
     @property
+    def shared_paths(self) -> list[str]:
+        """What every node must be able to see, beside the run's own folder."""
+        origin = self.job.model.init_from or ""
+        loads_origin = self.resume_step is None and not self.fork_source and origin.startswith("/")
+        weights = [split_step(origin)[0] if is_run(origin) else origin] if loads_origin else []
+        return [*self.stream.local_paths(), *weights]
+
+    @property
     def is_finished(self) -> bool:
         ended_well = self.earlier is not None and self.earlier.state() == "finished"
         return ended_well and self.resume_step == self.job.train.steps
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, trust_code: bool = False) -> Plan:
+    check_limits(job)
     job = with_absolute_paths(job)
     given, run = job.model, Folder(job.run_uri)
     earlier = next(reversed(submissions(run)), None)
@@ -57,25 +73,31 @@ def make_plan(job: Job) -> Plan:
     # A job that failed before its first step has left nothing to contradict.
     past = earlier if earlier and (kept or next(history(run, every_step=True), None)) else None
     stream = Stream(job)
-    if past and given.init_from and past.record()["model_as_given"] == given.model_dump(mode="json"):
-        job = job.model_copy(update={"model": past.job().model})  # init_from may be gone by now
-    elif not past and not job.run.fork_from:
+    _check_evaluation(job, stream)
+    if not past and not job.run.fork_from:
         check_tokenizer(given, stream.tokenizer)
-    job = job.model_copy(update={"model": resolve_model(job.model, stream.vocab_size)})
+    model = resolve_model(resumed_model(given, past) if past else given, stream.vocab_size)
+    if is_custom(model) and not is_custom(given) and not trust_code:
+        raise refuse_untrusted(model.init_from)
+    job = job.model_copy(update={"model": model})
 
     origin, fork_source = Origin(), None
     if past:
         old, record = past.job(), past.record()
-        step = kept[-1] if kept else 0
+        job, step = _keeping_rates(job, old), kept[-1] if kept else 0
         if changed := changed_meaning(old, job, record["fingerprints"], stream.fingerprints(), step):
             raise refuse_changes(old, job, changed, kept)
         job, origin = updated(job, {"run.fork_from": old.run.fork_from}), Origin(**record["origin"])
     elif job.run.fork_from:
-        fork_source, origin = _plan_fork(job, job.run.fork_from, stream)
-    if not kept and not fork_source and job.model.init_from and is_run(job.model.init_from):
-        parent, step_or_none = split_step(job.model.init_from)
-        find(Folder(parent), step_or_none)
-    return Plan(job, given, Stream(job, origin), origin, earlier, kept[-1] if kept else None, fork_source)
+        job, fork_source, origin = _plan_fork(job, job.run.fork_from, stream)
+    else:
+        job = job.model_copy(update={"optimizer": default_optimizer(job)})
+        _check_warmup(job)
+    if not kept and not fork_source:
+        job = job.model_copy(update={"model": with_checked_origin(job.model)})
+    inheritance = handed_down_by(past) if past else inherited_from(job.run.fork_from or job.model.init_from)
+    resume_step = kept[-1] if kept else None
+    return Plan(job, given, Stream(job, origin), origin, earlier, resume_step, fork_source, inheritance)
 
 
 def with_absolute_paths(job: Job) -> Job:
@@ -92,7 +114,8 @@ def with_absolute_paths(job: Job) -> Job:
                 f"{key}={fields[key]} lies in the job's temporary working directory, which Ray deletes. "
                 "Give an absolute path that all nodes share, or s3:// or gs://."
             )
-    return updated(job, settings)
+    check_limits(job := updated(job, settings))  # the working directory is part of them now
+    return job
 
 
 def _absolute(location: Mixture | None) -> Mixture | None:
@@ -101,15 +124,35 @@ def _absolute(location: Mixture | None) -> Mixture | None:
     return None if location is None else absolute(location)
 
 
-def _plan_fork(job: Job, reference: str, stream: Stream) -> tuple[Entry, Origin]:
+def _check_evaluation(job: Job, stream: Stream) -> None:
+    if job.eval.every_steps and not any(stream.held_out(name) for name in stream.names):
+        raise BadInput(
+            f"eval.every_steps is set, but nothing is held out in {', '.join(stream.names)}. Prepare the "
+            "text as more documents or with a larger --held-out, or set eval.every_steps=none."
+        )
+
+
+def _check_warmup(job: Job) -> None:
+    if job.optimizer.warmup_steps > job.train.steps:
+        raise BadInput(
+            f"optimizer.warmup_steps ({job.optimizer.warmup_steps}) is above train.steps ({job.train.steps}), "
+            "so the rate would never reach optimizer.lr. Shorten the warm-up, or train for longer."
+        )
+
+
+def _keeping_rates(job: Job, earlier: Job) -> Job:
+    unset = [name for name in KEPT_IF_UNSET if name not in job.optimizer.model_fields_set]
+    return updated(job, {f"optimizer.{name}": getattr(earlier.optimizer, name) for name in unset})
+
+
+def _plan_fork(job: Job, reference: str, stream: Stream) -> tuple[Job, Entry, Origin]:
     location, step = split_step(reference)
     if location == job.run_uri:
         raise BadInput("run.fork_from: a fork needs a run.name of its own.")
     parent = latest_submission(Folder(location))
     source, theirs, record = find(parent.run, step), parent.job(), parent.record()
-    before, after = flatten(theirs), flatten(job)
-    if fixed := unforkable([key for key in after if after[key] != before[key]]):
-        listed = ", ".join(f"{key}={before[key]}" for key in fixed)
+    if fixed := unforkable(theirs, job):
+        listed = ", ".join(f"{key}={flatten(theirs)[key]}" for key in fixed)
         raise BadInput(
             f"run.fork_from: a fork keeps its parent's weights and optimizer, so it needs {listed}."
         )
@@ -119,4 +162,7 @@ def _plan_fork(job: Job, reference: str, stream: Stream) -> tuple[Entry, Origin]
         raise BadInput(f"train.steps ({job.train.steps}) must be above the step of the fork ({source.step}).")
     if job.metrics.wandb_run_id and job.metrics.wandb_run_id == theirs.metrics.wandb_run_id:
         raise BadInput("metrics.wandb_run_id is the parent's. Give the fork its own, or set it to none.")
-    return source, fork_origin(theirs, Origin(**record["origin"]), record["fingerprints"], source.step)
+    job = _keeping_rates(job, theirs)
+    _check_warmup(job)
+    job = job.model_copy(update={"optimizer": rewarmed(theirs, job, source.step)})
+    return job, source, fork_origin(theirs, Origin(**record["origin"]), record["fingerprints"], source.step)

@@ -10,7 +10,7 @@ from typing import Any
 import forge_ray
 from forge_ray.commands.plan import Plan
 from forge_ray.config.parse import to_toml
-from forge_ray.engine.origin import TOKENIZER_FILE
+from forge_ray.model.hf_files import TOKENIZER_FILE
 from forge_ray.model.shape import flops_per_token, parameter_count, split_step
 from forge_ray.runs import Submission
 
@@ -40,6 +40,7 @@ def write_files(submission: Submission, plan: Plan, job_file: bytes | None) -> N
     submission.folder.write("config.toml", config)
     submission.run.write("config.toml", config)
     submission.folder.write(TOKENIZER_FILE, plan.stream.tokenizer.read_json())
+    plan.inheritance.write(submission)
     if job_file:
         submission.folder.write("job.py", job_file)
 

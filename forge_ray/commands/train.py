@@ -45,7 +45,7 @@ def train(plan: Plan, job_file: bytes | None) -> None:
             stack.enter_context(connected(math.ceil(job.cluster.min_workers * job.cluster.cpus_per_worker)))
             from forge_ray.cluster.nodes import preflight
 
-            need = preflight(job, [*probe, *plan.stream.local_paths()])
+            need = preflight(job, [*probe, *plan.shared_paths])
         submission = succeed(plan.run, plan.earlier, record)
         stack.enter_context(submission.renewing())
         requests = stack.enter_context(StopRequests(submission))
@@ -94,7 +94,7 @@ def _launch(plan: Plan, submission: Submission, hub: Hub, need: Need, requests: 
 
     shared = [submission.folder.path("submission.json")] if plan.run.is_local else []
     last_save = LastSave(plan.first_step, time.time())
-    assignment = Assignment(plan.job, submission, hub, need, shared + plan.stream.local_paths(), last_save)
+    assignment = Assignment(plan.job, submission, hub, need, shared + plan.shared_paths, last_save)
     ending = launch(assignment, requests.should_stop)
     if ending == "stopped":
         hub.event("stop", "Stopped on request and saved. Run the same job again to resume.")

@@ -1,14 +1,28 @@
-"""Checks that a run's data means what it meant to the model that the run starts from."""
+"""Fixes and checks the weights that a run starts from, before any worker loads them."""
 
 from forge_ray import runs
+from forge_ray.checkpoint.catalog import find
 from forge_ray.config import Model
 from forge_ray.data.vocabulary import TokenizerInfo, vocabulary_fingerprint
 from forge_ray.errors import BadInput
-from forge_ray.model.hf_config import find_file
+from forge_ray.model import hf_files
+from forge_ray.model.hf_check import check_weights
 from forge_ray.model.shape import is_run, split_step
+from forge_ray.model.sizes import sizes_of
 from forge_ray.storage import Folder
 
-TOKENIZER_FILE = "tokenizer.json"
+
+def with_checked_origin(model: Model) -> Model:
+    """With the step or revision in `init_from`, so that all ranks load the same. `model` must be resolved."""
+    if not model.init_from:
+        return model
+    if is_run(model.init_from):
+        run, step = split_step(model.init_from)
+        origin = f"{Folder(run)}@{find(Folder(run), step).step}"
+    else:
+        origin = hf_files.pinned(model.init_from)
+        check_weights(origin, sizes_of(model))
+    return model.model_copy(update={"init_from": origin})
 
 
 def check_tokenizer(model: Model, tokenizer: TokenizerInfo) -> None:
@@ -16,15 +30,23 @@ def check_tokenizer(model: Model, tokenizer: TokenizerInfo) -> None:
     if not model.init_from:
         return
     if is_run(model.init_from):
-        folder = runs.latest_submission(Folder(split_step(model.init_from)[0])).folder
-        theirs = folder.read(TOKENIZER_FILE) if folder.exists(TOKENIZER_FILE) else None
+        record = runs.latest_submission(Folder(split_step(model.init_from)[0])).record()
+        theirs = record.get("tokenizer", {}).get("fingerprint")
         fix = "the tokenizer of that run's data"
     else:
-        path = find_file(model.init_from, TOKENIZER_FILE)
-        theirs = path.read_bytes() if path else None
-        fix = f"--tokenizer {model.init_from}"
-    if theirs and vocabulary_fingerprint(theirs) != tokenizer.fingerprint:
+        theirs = _published_fingerprint(model.init_from)
+        name = model.init_from if hf_files.is_folder(model.init_from) else model.init_from.partition("@")[0]
+        fix = f"--tokenizer {name}"
+    if theirs and theirs != tokenizer.fingerprint:
         raise BadInput(
             f"data.path was prepared with another tokenizer ({tokenizer.name}) than model.init_from uses. "
             f"Prepare the data with {fix}."
         )
+
+
+def _published_fingerprint(origin: str) -> str | None:
+    path = hf_files.small_files(origin) / hf_files.TOKENIZER_FILE
+    try:
+        return vocabulary_fingerprint(path.read_bytes()) if path.is_file() else None
+    except (ValueError, LookupError, TypeError) as error:
+        raise hf_files.damaged(path, error) from None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from forge_ray.config import Model
 from forge_ray.model.layers import INIT_STD
 from forge_ray.model.llama import Llama
-from forge_ray.model.own_source import own_class
+from forge_ray.model.own_class import own_class
 from forge_ray.model.sizes import Sizes, sizes_of
 
 # Rows are drawn in runs of about this many values, each with its own seed, so a rank draws only its own.

@@ -1,20 +1,23 @@
-"""Hugging Face's config.json, in and out, and where a published model's files are."""
+"""Hugging Face's config.json, in and out."""
 
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
-import orjson
+from pydantic import ValidationError
 
+from forge_ray.config import Job, Model
+from forge_ray.config.limits import check_limits
+from forge_ray.config.parse import explain
 from forge_ray.errors import BadInput
+from forge_ray.model.hf_files import read_json, small_files
 from forge_ray.model.sizes import (
     ROPE_HIGH_FREQUENCY_FACTOR,
     ROPE_LOW_FREQUENCY_FACTOR,
     ROPE_ORIGINAL_CONTEXT,
     Sizes,
+    sizes_of,
 )
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 # By (QK-norm, experts): the model type and the class of the architecture that computes what ours does.
 ARCHITECTURES = {
     (False, False): ("llama", "LlamaForCausalLM"),
@@ -43,56 +46,19 @@ LLAMA3_ROPE = {
 }
 
 
-def is_folder(origin: str) -> bool:
-    return Path(origin).expanduser().is_dir()
-
-
-def find_file(origin: str, name: str, *, download: bool = True) -> Path | None:
-    """A file of a local or Hub model. None where the model has no such file."""
-    if is_folder(origin):
-        path = Path(origin).expanduser() / name
-        return path if path.is_file() else None
-
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        # The cache comes first: every rank asks, and none should wait on the network for a file that it has.
-        if (cached := try_to_load_from_cache(origin, name)) or not download:
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(hf_hub_download(origin, name))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (OSError, errors.HFValidationError) as error:
-        raise BadInput(
-            f"model.init_from: {origin} is not a folder or a run, and the Hub did not give its {name} "
-            f"({type(error).__name__}). Check the name, the network and HF_TOKEN."
-        ) from None
-
-
 def read_sizes(origin: str) -> Sizes:
-    if not (path := find_file(origin, "config.json")):
+    if not (path := small_files(origin) / "config.json").is_file():
         raise BadInput(f"model.init_from: {origin} has no config.json. Give a Hugging Face model or a run.")
     try:
-        sizes = _sizes(orjson.loads(path.read_bytes()), origin)
-    except (KeyError, TypeError, AttributeError, orjson.JSONDecodeError) as error:
+        model = Model(**asdict(_sizes(read_json(path), origin)))
+    except ValidationError as error:
+        raise BadInput(f"model.init_from: {path} gives {explain(error)}") from None
+    except (KeyError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise BadInput(f"model.init_from: {path} is damaged or lacks a setting: {error}") from None
-    if is_folder(origin):  # those of a Hub model are fetched where they are needed
-        weight_files(origin)
+    if None in asdict(sizes := sizes_of(model)).values():
+        raise BadInput(f"model.init_from: {path} has null for one of the model's sizes.")
+    check_limits(Job(model=model))
     return sizes
-
-
-def weight_files(origin: str) -> list[Path]:
-    # Offline, the Hub cannot say that a cached model in several files has no single one.
-    if single := find_file(origin, SINGLE_FILE, download=not find_file(origin, INDEX_FILE, download=False)):
-        return [single]
-    if not (index := find_file(origin, INDEX_FILE)):
-        raise BadInput(f"model.init_from: {origin} has no {SINGLE_FILE}. Only safetensors weights are read.")
-    paths = []
-    for name in sorted(set(orjson.loads(index.read_bytes())["weight_map"].values())):
-        if not (path := find_file(origin, name)):
-            raise BadInput(f"model.init_from: {origin} lacks {name}, which its index lists.")
-        paths.append(path)
-    return paths
 
 
 def _sizes(config: dict[str, Any], origin: str) -> Sizes:
@@ -134,7 +100,7 @@ def _sizes(config: dict[str, Any], origin: str) -> Sizes:
         head_dim=config.get("head_dim") or dim // n_heads,
         ffn_dim=config["moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"],
         vocab_size=config["vocab_size"],
-        tie_embeddings=config.get("tie_word_embeddings", False),
+        tie_embeddings=config.get("tie_word_embeddings") or False,
         qk_norm=qk_norm,
         norm_eps=config["rms_norm_eps"],
         rope_theta=float(settings.get("rope_theta", 1e6 if kind == "mixtral" else 1e4)),
@@ -144,7 +110,7 @@ def _sizes(config: dict[str, Any], origin: str) -> Sizes:
     )
 
 
-def config_json(sizes: Sizes, seq_len: int) -> dict[str, Any]:
+def config_json(sizes: Sizes, context: int) -> dict[str, Any]:
     """In the spelling that transformers 4 and 5 both read."""
     kind, architecture = ARCHITECTURES[sizes.qk_norm, bool(sizes.n_experts)]
     config: dict[str, Any] = {
@@ -161,12 +127,10 @@ def config_json(sizes: Sizes, seq_len: int) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": sizes.norm_eps,
         "rope_theta": sizes.rope_theta,
-        "max_position_embeddings": seq_len,
+        "max_position_embeddings": context,
     }
     if sizes.rope_factor != 1:
         config["rope_scaling"] = {"rope_type": "llama3", "factor": sizes.rope_factor, **LLAMA3_ROPE}
-        # transformers wants it above the original context.
-        config["max_position_embeddings"] = max(seq_len, int(ROPE_ORIGINAL_CONTEXT * sizes.rope_factor))
     if sizes.n_experts:
         config["num_experts_per_tok"] = sizes.top_k
     if kind == "mixtral":

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import orjson
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 
-from forge_ray.errors import BadInput
-from forge_ray.model.hf_config import INDEX_FILE, SINGLE_FILE, weight_files
+from forge_ray.model.hf_check import check_parts
+from forge_ray.model.hf_files import INDEX_FILE, SINGLE_FILE, fetch, stored_tensors, weight_names
 from forge_ray.model.layout import Part, layout
 from forge_ray.model.sizes import Sizes
 
@@ -22,40 +22,19 @@ Fill = Callable[[dict[str, torch.Tensor]], None]
 
 def load_rows(origin: str, sizes: Sizes, targets: Mapping[str, tuple[range, torch.Tensor]]) -> None:
     """Fill each target with those rows of the parameter of its name. No other rows are read."""
-    files = _files_by_tensor(origin)
+    paths = {file: fetch(origin, file) for file in weight_names(origin)}
+    stored = stored_tensors(origin)
+    check_parts(origin, sizes, stored)
     for name, parts in layout(sizes).items():
         rows, target = targets[name]
         offset = 0
         for part in parts:
-            if part.name not in files:
-                raise BadInput(f"model.init_from: {origin} has no tensor {part.name}.")
             start, stop = max(rows.start, offset), min(rows.stop, offset + part.shape[0])
             if start < stop:
-                values = _read(files[part.name], part, slice(start - offset, stop - offset))
+                with safe_open(paths[stored[part.name].file], "pt") as file:
+                    values = file.get_slice(part.name)[start - offset : stop - offset]
                 target[start - rows.start : stop - rows.start].copy_(values)
             offset += part.shape[0]
-
-
-def _files_by_tensor(origin: str) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for path in weight_files(origin):
-        try:
-            with safe_open(path, "pt") as file:
-                files |= dict.fromkeys(file.keys(), path)
-        except SafetensorError as error:
-            raise BadInput(f"model.init_from: {path} is damaged ({error}). Fetch it again.") from None
-    return files
-
-
-def _read(path: Path, part: Part, rows: slice) -> torch.Tensor:
-    with safe_open(path, "pt") as file:
-        stored = file.get_slice(part.name)
-        if tuple(stored.get_shape()) != part.shape:
-            raise BadInput(
-                f"model.init_from: {part.name} in {path} has shape {stored.get_shape()}, "
-                f"but the model's settings call for {list(part.shape)}."
-            )
-        return stored[rows]
 
 
 def save(folder: Path, table: dict[str, list[Part]], fill: Fill, dtype: torch.dtype) -> None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from forge_ray.model.sizes import Sizes
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Part(NamedTuple):
     name: str  # in Hugging Face's files
@@ -17,7 +19,7 @@ class Part(NamedTuple):
 
 def layout(sizes: Sizes) -> dict[str, list[Part]]:
     table = (sizes.vocab_size, sizes.dim)
-    parts = {"embedding.weight": [Part("model.embed_tokens.weight", table)]}
+    parts = {"embedding.weight": [Part(EMBEDDING, table)]}
     for layer in range(sizes.n_layers):
         for ours, theirs in _block(sizes).items():
             parts[f"blocks.{layer}.{ours}.weight"] = [
@@ -25,7 +27,7 @@ def layout(sizes: Sizes) -> dict[str, list[Part]]:
             ]
     parts["norm.weight"] = [Part("model.norm.weight", (sizes.dim,))]
     if not sizes.tie_embeddings:
-        parts["head.weight"] = [Part("lm_head.weight", table)]
+        parts["head.weight"] = [Part(HEAD, table)]
     return parts
 
 

@@ -10,6 +10,7 @@ from forge_ray.config import Model
 from forge_ray.errors import BadInput
 from forge_ray.model.build import build
 from forge_ray.model.llama import Llama
+from forge_ray.model.own_source import own_field
 
 
 @cache
@@ -69,4 +70,4 @@ def _checked(model: Model) -> nn.Module:
 
 
 def _field(model: Model) -> str:
-    return "model.block" if model.block else "model.module"
+    return f"model.{own_field(model)}"

@@ -1,107 +1,106 @@
 """A user's model class as text in the config, so that any worker and any later job can build it."""
 
 import ast
-import hashlib
-import importlib
-import linecache
-import sys
-import types
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
+from forge_ray.model.own_imports import parse, project_modules, read_code
+from forge_ray.storage import absolute
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+OWN_CODE = {"block", "module", "source", "modules"}
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+
+
+def own_field(model: Model) -> str:
+    return "block" if model.block else "module"
 
 
 def with_source(model: Model) -> Model:
-    """Turn "file.py:Name" into "Name", with the code that the class needs in `source`."""
+    """Turn "file.py:Name" into "Name", with the whole file in `source` and what it imports in `modules`."""
     if model.block and model.module:
         raise BadInput("Set model.block or model.module, not both.")
-    field = "block" if model.block else "module"
-    file, _, name = (model.block or model.module or "").rpartition(":")
-    if not file.endswith(".py"):
+    if not (model.block or model.module):
         return model
     try:
-        statements = ast.parse(Path(file).expanduser().read_bytes(), file).body
-    except (OSError, SyntaxError) as error:
-        raise BadInput(f"model.{field}: cannot read {file}: {error}") from None
-    statements = [each for each in statements if not _is_main_guard(each)]
-    if not any(name in _names_set(each) for each in statements):
-        raise BadInput(f"model.{field}: {file} has no class {name} at its top level.")
-    return model.model_copy(update={field: name, "source": _needed_by(name, statements)})
+        return model.model_copy(update=_stored_code(model))
+    except BadInput as error:
+        raise BadInput(f"model.{own_field(model)}: {error}") from None
 
 
-def own_class(model: Model) -> Any:
-    """Runs the user's code."""
-    field, reference = ("block", model.block) if model.block else ("module", model.module)
-    module, _, name = (reference or "").rpartition(":")
-    try:
-        return getattr(importlib.import_module(module) if module else _run(model.source or ""), name)
-    except (ImportError, AttributeError) as error:
-        raise BadInput(
-            f"model.{field}: cannot load {reference} ({error}). Give a class, file.py:Name or module:Name; "
-            "what it imports must be installed on every node."
-        ) from None
+def has_same_code(stored: Model, new: Model) -> bool:
+    """Comments and layout do not count."""
+    if stored.modules is None:
+        return _is_excerpt(stored, new)
+    return _syntax(stored) == _syntax(new)
 
 
-@cache
-def _run(source: str) -> types.ModuleType:
-    """Once per process, since compiled code is kept by class."""
-    module = types.ModuleType(f"own_model_{hashlib.sha256(source.encode()).hexdigest()[:12]}")
-    file = f"<{module.__name__}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # for tracebacks
-    sys.modules[module.__name__] = module
-    exec(compile(source, file, "exec"), module.__dict__)
-    return module
+def refuse_untrusted(run: object) -> BadInput:
+    return BadInput(
+        f"{run} has a model of its own, whose code this command would run. Read model.source and "
+        "model.modules in the run's config.toml, and add --trust-code if you trust them."
+    )
 
 
-def _needed_by(name: str, statements: list[ast.stmt]) -> str:
-    """Leave out the rest of the file: it would start the job, and an edit to it must not block a resume."""
-    variables = {
-        each for statement in statements if isinstance(statement, ast.Assign | ast.AnnAssign)
-        for each in _names_set(statement)
-    }  # fmt: skip
-    needed, kept = {name, "*"}, set[ast.stmt]()
-    while more := [
-        each
-        for each in statements
-        if each not in kept and needed & (_names_set(each) | (_names_changed(each) & variables))
-    ]:
-        kept.update(more)
-        needed |= {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
-    return "\n".join(ast.unparse(each) for each in statements if each in kept) + "\n"
+def _stored_code(model: Model) -> dict[str, object]:
+    field, folders = own_field(model), [Path.cwd()]
+    place, _, name = getattr(model, field).rpartition(":")
+    if not name.isidentifier():
+        raise BadInput(f"{name!r} is not a class's name. Give a class, file.py:Name or module:Name.")
+    if place.endswith(".py"):
+        file = Path(absolute(place))
+        source = read_code(file)
+        folders.insert(0, file.parent)
+        if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(parse(source, file))):
+            root = next(each for each in file.parents if not (each / "__init__.py").is_file())
+            source = _importing(".".join(file.relative_to(root).with_suffix("").parts), name)
+            folders[0] = root
+        return {field: name, "source": source, "modules": project_modules(source, folders)}
+    if place:
+        source = _importing(place, name)
+        if modules := project_modules(source, folders):
+            return {field: name, "source": source, "modules": modules}
+        return {"source": None, "modules": None}  # an installed package
+    if model.modules is None:
+        return {"modules": project_modules(model.source or "", folders)}
+    return {}
 
 
-def _names_set(node: ast.AST) -> set[str]:
-    """The module-level names that a statement binds. "*" stands for those that cannot be listed."""
-    if isinstance(node, _DEFINITIONS):
-        return {node.name}
-    if isinstance(node, ast.ImportFrom) and node.module == "__future__":
-        return {"*"}
-    if isinstance(node, ast.alias):
-        return {node.asname or node.name.split(".")[0]}
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return {node.id}
-    if isinstance(node, ast.comprehension):
-        return set()
-    return {name for child in ast.iter_child_nodes(node) for name in _names_set(child)}
+def _importing(module: str, name: str) -> str:
+    return f"from {module} import {name}\n"
 
 
-def _names_changed(statement: ast.stmt) -> set[str]:
-    """`table` for `table[key] = value` and `table.update(...)`, also in a loop or a branch."""
+def _syntax(model: Model) -> tuple[object, ...]:
+    files = {"model.source": model.source or "", **(model.modules or {})}
+    return model.block, model.module, {name: ast.dump(parse(text, name)) for name, text in files.items()}
+
+
+def _is_excerpt(stored: Model, new: Model) -> bool:
+    """A run without `modules` holds a module's name, or only those statements that its class refers to."""
+    place, _, name = (stored.block or stored.module or "").rpartition(":")
+    if (stored.block, stored.module) != (new.block, new.module):
+        return own_field(stored) == own_field(new) and new.source == _importing(place, name)
+    excerpt = parse(stored.source or "", "model.source")
+    kept, used = [ast.unparse(each) for each in excerpt.body], _names(excerpt)
+    whole = {each: ast.unparse(each) for each in parse(new.source or "", "model.source").body}
+    others = [each for each, text in whole.items() if text not in kept]
+    return [text for text in whole.values() if text in kept] == kept and not any(
+        _may_change(each, used) for each in others
+    )
+
+
+def _may_change(statement: ast.stmt, names: set[str]) -> bool:
     if isinstance(statement, _DEFINITIONS):
-        return set()
-    changed: list[ast.expr] = []
-    for node in ast.walk(statement):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            changed.append(node.value.func)
-        elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            changed.append(node.value)
-    return {node.id for each in changed for node in ast.walk(each) if isinstance(node, ast.Name)}
+        return getattr(statement, "name", None) in names
+    if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+        return False
+    changed = statement.targets if isinstance(statement, ast.Assign) else [statement]
+    return any(_names(each) & names for each in changed)
 
 
-def _is_main_guard(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+def _names(tree: ast.AST) -> set[str]:
+    return {
+        node.id if isinstance(node, ast.Name) else node.name
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name | ast.ClassDef)
+    }

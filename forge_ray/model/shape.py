@@ -7,9 +7,10 @@ from typing import Any
 from forge_ray import runs
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
-from forge_ray.model import hf_config
+from forge_ray.model import hf_config, hf_files
+from forge_ray.model.hf_check import has_own_head
 from forge_ray.model.layout import block_parameters
-from forge_ray.model.own_source import with_source
+from forge_ray.model.own_source import OWN_CODE, with_source
 from forge_ray.model.sizes import PRESETS, SIZE_FIELDS, Sizes, sizes_of
 from forge_ray.storage import Folder, absolute
 
@@ -39,7 +40,7 @@ def is_run(init_from: str) -> bool:
 
 def split_step(location: str) -> tuple[str, int | None]:
     run, _, step = location.rpartition("@")
-    return (run, int(step)) if run and step.isdecimal() else (location, None)
+    return (run, int(step)) if run and step.isdecimal() and len(step) < 20 else (location, None)
 
 
 def is_custom(model: Model) -> bool:
@@ -89,17 +90,20 @@ def _inherit(model: Model, origin: str, chosen: dict[str, Any]) -> Model:
     if is_run(origin):
         run, step = split_step(origin)
         parent = runs.latest_submission(Folder(run)).job().model
+        if parent.vocab_size is None:
+            raise BadInput(f"model.init_from: {run} watched a loop of your own, so it holds no model.")
         inherited = asdict(sizes_of(parent))
         origin = absolute(run) + ("" if step is None else f"@{step}")
         if not is_custom(model):
-            code = parent.model_dump(include={"block", "module", "source"})
+            code = parent.model_dump(include=OWN_CODE)
     elif is_custom(model):
         raise BadInput(
             "model.init_from: Hugging Face weights do not fit your own model.block or model.module."
         )
     else:
+        origin = hf_files.pinned(origin)
         inherited = asdict(hf_config.read_sizes(origin))
-        origin = absolute(origin) if hf_config.is_folder(origin) else origin
+        inherited["tie_embeddings"] = inherited["tie_embeddings"] and not has_own_head(origin)
     for name, value in chosen.items():
         if name not in FREE_OF_WEIGHTS and value != inherited[name]:
             raise BadInput(f"model.{name} is {value}, but {origin} has {inherited[name]}. Leave it unset.")

@@ -1,0 +1,123 @@
+"""Runs the code that a config holds, to get the user's class."""
+
+import ast
+import contextlib
+import hashlib
+import importlib
+import inspect
+import io
+import sys
+import tempfile
+import tokenize
+from collections.abc import Iterator
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+from typing import Any
+
+from forge_ray.config import Model
+from forge_ray.errors import BadInput
+from forge_ray.model.own_source import own_field
+
+# True while a job file runs only for its class, when it must not start its job.
+IS_LOADING = ContextVar("is_loading", default=False)
+STORED_CODE_PREFIX = "forge-ray-model-"
+PLAIN_TYPES = (bool, int, float, str)
+
+
+def own_class(model: Model) -> Any:
+    field = own_field(model)
+    module, _, name = getattr(model, field).rpartition(":")
+    try:
+        if module:
+            return getattr(importlib.import_module(module), name)
+        loaded = _run(model.source or "", tuple((model.modules or {}).items()))[0]
+    except (ImportError, AttributeError) as error:
+        raise BadInput(
+            f"model.{field}: cannot load {getattr(model, field)} ({error}). Give a class, file.py:Name or "
+            "module:Name; the packages that it imports must be installed on every node."
+        ) from None
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BadInput(
+            f"model.{field}: its file raised {error!r}. Every worker runs a copy of the whole file, so put "
+            'what only the job should do under `if __name__ == "__main__":`.'
+        ) from None
+    if not hasattr(loaded, name):
+        raise BadInput(f"model.{field}: its file has no class {name} at its top level.")
+    return getattr(loaded, name)
+
+
+@cache
+def _run(source: str, modules: tuple[tuple[str, str], ...]) -> tuple[ModuleType, object]:
+    """Once per process, since compiled code is kept by class. The folder lasts as long as the module."""
+    name = f"own_model_{hashlib.sha256(repr((source, modules)).encode()).hexdigest()[:12]}"
+    # Real files, because Triton, torch.compile and tracebacks read a function's source.
+    folder = tempfile.TemporaryDirectory(prefix=STORED_CODE_PREFIX)
+    for file, text in [*modules, (f"{name}.py", source)]:
+        path = Path(folder.name, file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(_encoded(text))
+    # This process may have imported the project's own copies, which can differ from the stored ones.
+    tops = {PurePosixPath(file).parts[0].removesuffix(".py") for file, _ in modules}
+    originals = {each: sys.modules.pop(each) for each in list(sys.modules) if each.split(".")[0] in tops}
+    sys.path.insert(0, folder.name)
+    token = IS_LOADING.set(True)
+    try:
+        module = importlib.import_module(name)
+    finally:
+        IS_LOADING.reset(token)
+    if _text_of(sys.modules["__main__"]) == source:
+        originals[name] = sys.modules["__main__"]
+    used = _names_in_classes([source, *dict(modules).values()])
+    for each, original in originals.items():
+        is_the_users = STORED_CODE_PREFIX not in str(getattr(original, "__file__", ""))
+        if is_the_users and each in sys.modules and _text_of(original) == _text_of(sys.modules[each]):
+            _refuse_late_changes(original, sys.modules[each], used)
+    return module, folder
+
+
+def _encoded(text: str) -> bytes:
+    """In the encoding that the file declares."""
+    return text.encode(tokenize.detect_encoding(io.BytesIO(text.encode()).readline)[0])
+
+
+def _text_of(module: ModuleType) -> str | None:
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(module)
+    return None
+
+
+def _names_in_classes(texts: list[str]) -> set[str]:
+    """A name that only the recipe reads, such as one made from the time, may differ between processes."""
+    classes = [node for text in texts for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)]
+    nodes = [
+        node for each in classes for node in ast.walk(each) if isinstance(node, ast.Name | ast.Attribute)
+    ]
+    return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
+
+
+def _refuse_late_changes(original: ModuleType, copy: ModuleType, used: set[str]) -> None:
+    """Workers never run the recipe or the main guard, so a value that those set would be lost."""
+    theirs = dict(_plain_values(copy))
+    for name, value in _plain_values(original):
+        if ("." in name or name in theirs) and name.rpartition(".")[2] in used and theirs.get(name) != value:
+            raise BadInput(
+                f"Your model's {name} is {value!r} in this job, but {theirs.get(name)!r} where its file is only "
+                "imported, as on the workers. Set it at the file's top level."
+            )
+
+
+def _plain_values(module: ModuleType) -> Iterator[tuple[str, object]]:
+    for name, value in vars(module).items():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            members = vars(value).items()
+            yield from ((f"{name}.{key}", each) for key, each in members if _is_plain(key, each))
+        elif _is_plain(name, value):
+            yield name, value
+
+
+def _is_plain(name: str, value: object) -> bool:
+    return isinstance(value, PLAIN_TYPES) and not name.startswith("__") and value == value  # not NaN
