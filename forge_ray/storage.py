@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import urlsplit
 
 import orjson
 
@@ -25,23 +26,63 @@ T = TypeVar("T")
 
 REMOTE_SCHEMES = ("s3", "gs", "gcs")
 LISTING_TRIES = 100
+# In bytes, as Linux, S3 and GCS count them.
+LONGEST_NAME, LONGEST_PATH, LONGEST_URI = 255, 4095, 1024
+ROOM_FOR_CONTENTS = 200
+_URI = re.compile(r"([a-z][a-z0-9+.-]*)://(.*)", re.IGNORECASE | re.DOTALL)
+_MISTYPED_URI = re.compile(r"\s*((s3|gs|gcs)(:|;?//)|[a-z][a-z0-9+]+:[/\\])|.*://", re.IGNORECASE | re.DOTALL)
 
 
-def absolute(location: str | os.PathLike[str]) -> str:
-    """The spelling of a path or URI that means the same in every working directory."""
-    text = os.fspath(location).removeprefix("file://")
-    if "://" not in text:
-        return os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - links may differ between nodes
-    parts = urlsplit(text)
-    if parts.scheme not in REMOTE_SCHEMES:
-        raise BadInput(f"{parts.scheme}:// is not supported. Use a local path, s3:// or gs://.")
-    # Locations are printed and stored everywhere, so they may never hold a secret.
-    if "@" in parts.netloc or ":" in parts.netloc or parts.query:
+def absolute(location: str | os.PathLike[str], *, room: int = ROOM_FOR_CONTENTS) -> str:
+    """The spelling of a path or URI that means the same in every working directory.
+
+    `room` is how many bytes of the length limit are left for the names inside it.
+    """
+    text = re.sub(r"^file://(?=[/~.])", "", os.fspath(location))
+    if uri := _URI.fullmatch(text):
+        text, longest = _bucket_uri(uri[1].lower(), uri[2]), LONGEST_URI - room
+    else:
+        text, longest = _local_path(text), LONGEST_PATH - room
+    if re.search("[\0\ud800-\udfff]", text):
+        fault = "holds a NUL character" if "\0" in text else "is not valid UTF-8"
+        raise BadInput(f"The path {text[-200:]!r} {fault}. Rename it, or choose another.")
+    if len(text.encode()) > longest:
+        raise BadInput(f"The path that begins {text[:60]!r} is too long. The limit is {longest:,} bytes.")
+    if not uri and max(map(len, text.encode().split(b"/"))) > LONGEST_NAME:
+        raise BadInput(f"A name in the path that begins {text[:60]!r} is longer than {LONGEST_NAME} bytes.")
+    return text
+
+
+def _local_path(text: str) -> str:
+    if not text:
+        raise BadInput("The path is empty. Give a local path, s3://BUCKET/PATH or gs://BUCKET/PATH.")
+    if _MISTYPED_URI.match(text):  # not quoted in the message, since it may hold a secret
         raise BadInput(
-            f"A {parts.scheme}:// location takes only a bucket and a path. Put credentials and endpoints "
+            "This location looks like a mistyped URI. Write s3://BUCKET/PATH or gs://BUCKET/PATH, with two "
+            "slashes and nothing in front, or begin a local path with ./"
+        )
+    expanded = os.path.expanduser(text)  # noqa: PTH111 - Path would raise for an unknown user
+    if expanded.startswith("~"):
+        raise BadInput(f"There is no home folder for {text.partition('/')[0][:60]!r}. Yours is written ~/")
+    return os.path.abspath(expanded)  # noqa: PTH100 - links may differ between nodes
+
+
+def _bucket_uri(scheme: str, rest: str) -> str:
+    if scheme not in REMOTE_SCHEMES:
+        raise BadInput(f"{scheme[:20]}:// is not supported. Use a local path, s3:// or gs://.")
+    bucket, *names = rest.split("/")
+    # Locations are printed and stored everywhere, so they may never hold a secret.
+    if "@" in bucket or ":" in bucket or "?" in rest[:-1]:
+        raise BadInput(
+            f"A {scheme}:// location takes only a bucket and a path. Put credentials and endpoints "
             "in the environment (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL)."
         )
-    return text.rstrip("/")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}", bucket):
+        fault = f"{bucket[:60]!r} is not a bucket's name" if bucket else "This location names no bucket"
+        raise BadInput(f"{fault}. Write {scheme}://BUCKET/PATH.")
+    if ".." in names or re.search("[\r\n]", rest):
+        raise BadInput(f"A path in the bucket {bucket} cannot hold '..' or a line break.")
+    return "/".join([f"{scheme}://{bucket}", *(name for name in names if name not in ("", "."))])
 
 
 @cache
@@ -67,7 +108,9 @@ class Folder:
         object.__setattr__(self, "uri", absolute(self.uri))
 
     def __truediv__(self, name: str) -> Folder:
-        return replace(self, uri=f"{self.uri}/{name}")
+        inner = copy.copy(self)  # this is what the room was left for
+        object.__setattr__(inner, "uri", absolute(f"{self.uri.rstrip('/')}/{name}", room=0))
+        return inner
 
     def __str__(self) -> str:
         return self.uri
