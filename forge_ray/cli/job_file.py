@@ -75,13 +75,10 @@ def run_job(job: Job, job_file: bytes | None, dry_run: bool, trust_code: bool = 
 
 
 def _overridden(job: Job, settings: Settings) -> Job:
-    """A file's warm-up belongs to the file's length, so a run that is cut shorter than it gets the default."""
+    """A file's warm-up belongs to the file's length, so a run cut shorter than that gets the default."""
     job = updated(job, settings)
     is_cut = "train.steps" in settings and "optimizer.warmup_steps" not in settings
-    if is_cut and job.optimizer.warmup_steps > job.train.steps:
-        rest = job.optimizer.model_dump(exclude_unset=True, exclude={"warmup_steps"})
-        return job.model_copy(update={"optimizer": Optimizer(**rest)})
-    return job
+    return _unsetting(job, "warmup_steps") if is_cut and job.optimizer.warmup_steps > job.train.steps else job
 
 
 def _read_toml(location: str) -> tuple[Folder | None, Settings]:
@@ -103,6 +100,12 @@ def _parent(reference: str) -> Job:
     """A fork keeps its parent's settings, but for the names of its tracker runs and output folders."""
     from forge_ray.model.shape import split_step
 
-    own = ["mlflow_run_name", "wandb_run_name", "wandb_run_id", "tensorboard_dir"]
+    names = ["mlflow_run_name", "wandb_run_name", "wandb_run_id", "tensorboard_dir"]
     job = latest_submission(Folder(split_step(reference)[0])).job()
-    return updated(job, dict.fromkeys([*(f"metrics.{name}" for name in own), "profiling.trace_dir"]))
+    job = updated(job, dict.fromkeys([*(f"metrics.{name}" for name in names), "profiling.trace_dir"]))
+    return _unsetting(job, "rewarm_from")  # the plan works it out, and again when the fork resumes
+
+
+def _unsetting(job: Job, optimizer_field: str) -> Job:
+    rest = job.optimizer.model_dump(exclude_unset=True, exclude={optimizer_field})
+    return job.model_copy(update={"optimizer": Optimizer(**rest)})

@@ -135,8 +135,8 @@ def _check_evaluation(job: Job, stream: Stream) -> None:
 def _check_warmup(job: Job) -> None:
     if job.optimizer.warmup_steps > job.train.steps:
         raise BadInput(
-            f"optimizer.warmup_steps ({job.optimizer.warmup_steps}) is above train.steps ({job.train.steps}), "
-            "so the rate would never reach optimizer.lr. Shorten the warm-up, or train for longer."
+            f"optimizer.warmup_steps ({job.optimizer.warmup_steps}) is above train.steps "
+            f"({job.train.steps}), so the rate would never reach optimizer.lr. Shorten the warm-up."
         )
 
 

@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from forge_ray.config.job import Job
+from forge_ray.config.section import leaves
 from forge_ray.errors import BadInput
 
 Settings = dict[str, Any]  # by dotted name
@@ -84,7 +85,9 @@ def parse_toml(data: bytes, origin: str) -> Settings:
 
 
 def to_toml(job: Job) -> str:
-    return tomli_w.dumps(job.model_dump(mode="json", exclude_none=True), multiline_strings=True)
+    sections = job.model_dump(mode="json", exclude_none=True)
+    has_crlf = any("\r\n" in leaf for leaf in leaves(sections) if isinstance(leaf, str))
+    return tomli_w.dumps(sections, multiline_strings=not has_crlf)  # which would turn CRLF into LF
 
 
 def to_assignment(key: str, value: Any) -> str:

@@ -52,5 +52,7 @@ class Section(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _can_be_stored(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+    def _can_be_stored(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+        if isinstance(cls.model_fields[info.field_name or ""].default, Section):
+            return validate(value)  # which names the field within it
         return _storable(validate(_storable(value)))  # text becomes a number in between

@@ -18,6 +18,7 @@ from typing import Any
 
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
+from forge_ray.model.own_imports import read_code
 from forge_ray.model.own_source import own_field
 
 # True while a job file runs only for its class, when it must not start its job.
@@ -85,8 +86,8 @@ def _encoded(text: str) -> bytes:
 
 
 def _text_of(module: ModuleType) -> str | None:
-    with contextlib.suppress(OSError, TypeError):
-        return inspect.getsource(module)
+    with contextlib.suppress(BadInput, TypeError):
+        return read_code(Path(inspect.getfile(module)))
     return None
 
 
@@ -105,8 +106,8 @@ def _refuse_late_changes(original: ModuleType, copy: ModuleType, used: set[str])
     for name, value in _plain_values(original):
         if ("." in name or name in theirs) and name.rpartition(".")[2] in used and theirs.get(name) != value:
             raise BadInput(
-                f"Your model's {name} is {value!r} in this job, but {theirs.get(name)!r} where its file is only "
-                "imported, as on the workers. Set it at the file's top level."
+                f"Your model's {name} is {value!r} in this job, but {theirs.get(name)!r} where its file "
+                "is only imported, as on the workers. Set it at the file's top level."
             )
 
 

@@ -86,6 +86,6 @@ def _roots_outside_installations(top: str) -> list[Path]:
         spec = importlib.util.find_spec(top)
     except ValueError:  # a module that was made in memory
         return []
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     roots = [Path(place).parent for place in places if place]
     return [root for root in roots if not (root.name.endswith("-packages") or any(root.glob("*.dist-info")))]

@@ -48,7 +48,7 @@ def _stored_code(model: Model) -> dict[str, object]:
     if not name.isidentifier():
         raise BadInput(f"{name!r} is not a class's name. Give a class, file.py:Name or module:Name.")
     if place.endswith(".py"):
-        file = Path(absolute(place))
+        file = Path(absolute(place)).resolve()  # as Python does, to find its neighbours
         source = read_code(file)
         folders.insert(0, file.parent)
         if any(isinstance(node, ast.ImportFrom) and node.level for node in ast.walk(parse(source, file))):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from xxhash import xxh3_64_hexdigest
 
 from forge_ray.checkpoint.catalog import Damaged, checkpoints, find
 from forge_ray.checkpoint.reader import Reader
@@ -53,6 +54,29 @@ def test_no_changed_byte_gives_a_wrong_state(submission):
                 assert same(state, sharded(tensors))
         file.write_bytes(original)
     assert noticed > 400
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'{"', b'["'),
+        (b'"F32"', b'"F33"'),
+        (b"__metadata__", b"__metadata_x"),
+        (b'"shape":[3,3]', b'"shape":[3,4]'),
+        (b'"data_offsets":[0,', b'"data_offsets":[1,'),
+        (b"[7,3]", b"[]   "),
+        (b"model/matrix", b"model/matriz"),
+    ],
+)
+def test_a_wrong_header_with_a_right_checksum_is_damage(submission, old, new):
+    entry = save(submission, 1, random_tensors(0), count=2)
+    data, manifest = entry.folder.read(SHARD), entry.folder.read_json("manifest.json")
+    assert old in data
+    entry.folder.write(SHARD, data := data.replace(old, new))
+    manifest["shards"][1]["header_xxh3"] = xxh3_64_hexdigest(data[: manifest["shards"][1]["header_bytes"]])
+    entry.folder.write_json("manifest.json", manifest)
+    with pytest.raises(Damaged):
+        Reader(entry.source()).load(sharded(random_tensors(0)))
 
 
 def drop_a_shard_from_the_manifest(folder):

@@ -11,37 +11,26 @@ from forge_ray.cli.job_file import job_from_arguments
 from forge_ray.cluster import connect
 from forge_ray.commands.dry_run import describe
 from forge_ray.commands.plan import make_plan
-from forge_ray.commands.provenance import code_changes, make_record, write_files
+from forge_ray.commands.provenance import code_changes, make_record
 from forge_ray.config import Job
 from forge_ray.engine.machine import GIB, Machine, fitted
+from forge_ray.engine.schedule import learning_rate
 from forge_ray.errors import BadInput
-from forge_ray.runs import succeed
+from tests.support.datasets import dataset_of
 from tests.support.jobs import forge_ray
-from tests.support.saved_state import random_tensors, save
+from tests.support.plans import as_if_trained
+from tests.support.servers import CHECKOUT
 
 
 @pytest.fixture
 def plan(tmp_path):
-    return lambda *settings: make_plan(
-        job_from_arguments([f"run.storage={tmp_path}", "train.steps=100", *settings])
+    return lambda *settings, trust=False: make_plan(
+        job_from_arguments([f"run.storage={tmp_path}", "train.steps=100", *settings], trust), trust
     )
-
-
-def as_if_trained(plan, *steps, ending="stopped"):
-    submission = succeed(plan.run, plan.earlier, make_record(plan, None))
-    write_files(submission, plan, None)
-    for step in steps:
-        save(submission, step, random_tensors(step))
-    submission.end(ending)
 
 
 def dataset(tmp_path, name, word):
-    (tmp_path / f"{name}.txt").write_text(f"{word} " * 2000)
-    prepared = forge_ray(
-        "prepare", tmp_path / f"{name}.txt", "--output", tmp_path / name, "--tokenizer", "bytes"
-    )
-    assert prepared.returncode == 0, prepared.stderr
-    return tmp_path / name
+    return dataset_of(tmp_path, name, [f"{word} " * 2000])
 
 
 @pytest.mark.parametrize(
@@ -94,6 +83,105 @@ def test_a_run_past_its_decay_is_extended_by_a_fork_from_before_it(plan):
     assert plan().is_finished
     with pytest.raises(BadInput, match=r"(?s)train.steps.*learning rates.*tiny@70"):
         plan("train.steps=200")
+
+
+def test_a_fork_that_extends_a_finished_run_warms_up_again(plan):
+    as_if_trained(parent := plan(), 80, 90, 100, ending="finished")
+    settings = ["run.name=longer", f"run.fork_from={parent.run}", "train.steps=200"]
+    fork = plan(*settings)
+    rates = [learning_rate(fork.job, step) for step in (100, 101, 110, 120, 160, 200)]
+    assert rates == pytest.approx([3e-4, 4.35e-4, 1.65e-3, 3e-3, 3e-3, 3e-4])
+    as_if_trained(fork, 110)
+    assert plan(*settings).job == fork.job
+    same = plan("run.name=same", f"run.fork_from={fork.run}", "train.steps=200")
+    assert same.job.optimizer == fork.job.optimizer
+    for step, steps in ((80, 200), (90, 100)):  # before the decay, and along it
+        job = plan("run.name=other", f"run.fork_from={parent.run}@{step}", f"train.steps={steps}").job
+        assert job.optimizer == parent.job.optimizer
+
+
+def test_a_warm_up_always_reaches_its_peak(plan, tmp_path):
+    with pytest.raises(BadInput, match="never reach"):
+        plan("optimizer.warmup_steps=101")
+    (tmp_path / "job.toml").write_text("[train]\nsteps = 5000\n[optimizer]\nwarmup_steps = 500\n")
+    cut = job_from_arguments([f"{tmp_path}/job.toml", f"run.storage={tmp_path}", "train.steps=10"])
+    assert make_plan(cut).job.optimizer == plan("train.steps=10").job.optimizer
+    assert learning_rate(plan("train.steps=10").job, 5) == 3e-3
+
+
+def test_the_default_rate_suits_the_model_and_stays_with_the_run(plan):
+    assert [plan(f"model.preset={name}").job.optimizer.lr for name in ("tiny", "llama-8b")] == [3e-3, 2.8e-4]
+    as_if_trained(parent := plan("optimizer.lr=0.01"), 50)
+    assert plan().job.optimizer.lr == 0.01
+    continued = ["run.name=child", f"model.init_from={parent.run}"]
+    assert plan(*continued).job.optimizer.lr == 3e-4
+    assert plan(*continued, "optimizer.lr=0.003").job.optimizer.lr == 3e-3
+
+
+def test_a_run_to_start_from_is_resolved_once_to_a_step(plan):
+    as_if_trained(parent := plan(), 50)
+    settings = ["run.name=child", f"model.init_from={parent.run}"]
+    as_if_trained(child := plan(*settings), 10)
+    assert child.job.model.init_from == f"{parent.run}@50"
+    as_if_trained(plan(), 60)
+    assert plan(*settings).job == child.job
+    with pytest.raises(BadInput, match=r"other settings: model\.init_from"):
+        plan("run.name=child", f"model.init_from={parent.run}@60")
+    shutil.rmtree(parent.run.uri)
+    assert plan(*settings).job == child.job
+
+
+def test_a_changed_helper_module_is_a_changed_model(plan, tmp_path):
+    (tmp_path / "mine.py").write_text("import gains\n" + (CHECKOUT / "jobs/own_model.py").read_text())
+    (tmp_path / "gains.py").write_text("GAIN = 1")
+    block = f"model.block={tmp_path}/mine.py:ParallelBlock"
+    as_if_trained(parent := plan(block), 50)
+    continued = [block, "run.name=child", f"model.init_from={parent.run}"]
+    as_if_trained(plan(*continued), 10)
+    (tmp_path / "gains.py").write_text("GAIN = 2")
+    for settings in ([block], continued):
+        with pytest.raises(BadInput, match="the code of your model"):
+            plan(*settings)
+    fork = plan("run.name=fork", f"run.fork_from={parent.run}", trust=True)
+    assert fork.job.model.modules == {"gains.py": "GAIN = 1"}
+
+
+def test_code_that_a_run_stores_runs_only_when_trusted(plan, tmp_path):
+    sign, data = tmp_path / "ran", dataset(tmp_path, "text", "one")
+    code = (CHECKOUT / "jobs/own_model.py").read_text()
+    (tmp_path / "mine.py").write_text(f"{code}\nopen({str(sign)!r}, 'w').close()\n")
+    as_if_trained(parent := plan(f"model.block={tmp_path}/mine.py:ParallelBlock"), 50)
+    sign.unlink()
+    new = [f"run.storage={tmp_path}", "run.name=new", "--dry-run"]
+    for command in (
+        ["eval", parent.run, "--data", data],
+        ["train", f"run.fork_from={parent.run}", *new],
+        ["train", f"model.init_from={parent.run}", *new],
+        ["train", f"{parent.run}/config.toml", *new],
+    ):
+        refused = forge_ray(*command)
+        assert (refused.returncode, "--trust-code" in refused.stderr, sign.exists()) == (2, True, False)
+    assert (forge_ray(*command, "--trust-code").returncode, sign.exists()) == (0, True)
+
+
+def test_evaluation_with_nothing_held_out_is_refused(plan, tmp_path):
+    with pytest.raises(BadInput, match="nothing is held out in text"):
+        plan(f"data.path={dataset(tmp_path, 'text', 'one')}", "eval.every_steps=10")
+
+
+@pytest.mark.parametrize(
+    "address", ["http://127.0.0.1:8265", "ray://127.0.0.1:10001", "127.0.0.1:99999", " "]
+)
+def test_an_address_that_is_not_a_heads_is_refused(address, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(BadInput, match="HOST:PORT"), connect.connected():
+        pass
+
+
+def test_a_private_cluster_is_not_started_far_beyond_the_machine(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(BadInput, match="ask for 10,000 CPUs"), connect.connected(10_000):
+        pass
 
 
 def test_a_run_that_never_made_a_step_may_be_given_anything(plan):
@@ -175,6 +263,7 @@ def test_another_ray_is_refused(monkeypatch):
         ("data.path=/no/such/data", "data.path"),
         ("model.vocab_size=100", "model.vocab_size (100) is smaller"),
         ("missing.toml", "missing.toml"),
+        ("\x1b[2Jmissing.toml", "[2Jmissing.toml"),
         ("run.storage=/proc/runs", "run.storage: cannot write"),
     ],
 )
@@ -182,3 +271,4 @@ def test_bad_input_exits_with_2_and_one_line(tmp_path, argument, message):
     result = forge_ray("train", argument, cwd=tmp_path)
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1), result.stderr
     assert message in result.stderr
+    assert "\x1b" not in result.stderr

@@ -47,6 +47,9 @@ def test_text_stays_text(name):
         ("data.path={a=-1}", "data.path: should be greater than 0, not -1."),
         ("data.skip_steps=[[1,", "data.skip_steps: '[[1,' is not a TOML list"),
         ("run.name=../x", "run.name: must be one folder name"),
+        ("run.storage=/runs/\udcff", "run.storage: is not valid UTF-8"),
+        (f"checkpoint.keep={10**30}", "checkpoint.keep: is too large"),
+        ("data.skip_steps=[[1,2]]\nlr=3", "is not a TOML list"),
         ("steps", "Write section.field=value"),
     ],
 )
@@ -79,7 +82,15 @@ def test_toml_from_windows_gives_the_same_job():
         (b"steps = 5", "Did you mean train.steps?"),
         (b"[train]\nsteps = = 5", "line 2"),
         ("[train]".encode("utf-16"), "not UTF-8"),
+        (b"a = " + b"[" * 5000, "nested"),
+        (b"a." * 100_000 + b"a = 1", "nested"),
+        (b"a = {" + b'"\\"".' * 100_000 + b"a = 1}", "nested"),
+        (b"[train]\nsteps = " + b"9" * 5000, "not valid TOML"),
+        (b"[train]\nsteps = 0x" + b"f" * 5000, "too large"),
+        (b"#" * (2**20 + 1), "larger than"),
+        (b'[model]\nmodules = {"../outside.py" = ""}', "model.modules"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_bad_toml_names_the_cause(toml, message):
     with pytest.raises(BadInput, match=message):
@@ -99,3 +110,8 @@ def test_a_job_survives_being_written_as_toml_or_as_arguments(weights, lr, exclu
     )
     assert Job.model_validate(tomllib.loads(to_toml(job))) == job
     assert from_arguments(*(to_assignment(key, value) for key, value in flatten(job).items())) == job
+
+
+def test_a_carriage_return_survives_being_written_as_toml():
+    job = from_arguments("model.source=a = 1\r\nb = 2")
+    assert Job.model_validate(tomllib.loads(to_toml(job))) == job

@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forge_ray.config import Model
 from forge_ray.data.vocabulary import bytes_tokenizer
-from forge_ray.engine.origin import check_tokenizer
+from forge_ray.engine.origin import check_tokenizer, with_checked_origin
 from forge_ray.errors import BadInput
 from forge_ray.model import hf_weights
 from forge_ray.model.hf_config import config_json
@@ -100,23 +101,74 @@ def test_a_size_that_contradicts_the_weights_is_refused_but_rope_may_change(save
     assert resolve_model(Model(init_from=str(saved), rope_theta=1e6), 257).rope_theta == 1e6
 
 
-def test_missing_and_damaged_weights_are_refused(saved):
-    model, file = resolve_model(Model(init_from=str(saved)), 257), saved / hf_weights.SINGLE_FILE
-    with pytest.raises(BadInput, match=r"no tensor model\.layers\.2"):
-        from_hugging_face(model.model_copy(update={"n_layers": 3}))
-    with pytest.raises(BadInput, match="has shape"):
-        from_hugging_face(model.model_copy(update={"ffn_dim": 64}))
-    file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(BadInput, match="damaged"):
-        from_hugging_face(model)
-    file.unlink()
+def checked(origin, **settings):
+    return with_checked_origin(resolve_model(Model(init_from=str(origin), **settings), 257))
+
+
+def edit(folder, config=(), tensors=()):
+    """A tensor given as None is left out."""
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | dict(config)))
+    edited = load_file(folder / "model.safetensors") | dict(tensors)
+    save_file({name: each.clone() for name, each in edited.items() if each is not None}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"config": {"num_hidden_layers": 3}}, r"no tensor model\.layers\.2"),
+        ({"config": {"num_hidden_layers": 1}}, r"has the tensor model\.layers\.1"),
+        ({"config": {"num_hidden_layers": 10**9}}, "at most 1,024"),
+        ({"config": {"intermediate_size": 64}}, "has shape"),
+        ({"config": {"num_attention_heads": 0}}, "n_heads"),
+        ({"config": {"vocab_size": "many"}}, "vocab_size"),
+        ({"config": {"vocab_size": None}}, "has null"),
+        ({"tensors": {"lm_head.weight": None}}, "no tensor lm_head"),
+        ({"tensors": {"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}}, r"q_proj\.bias"),
+        ({"tensors": {"model.norm.weight": torch.ones(64, dtype=torch.int8)}}, "is I8"),
+    ],
+)
+def test_weights_that_are_not_what_the_config_says_are_refused_on_the_driver(saved, change, message):
+    edit(saved, **change)
+    with pytest.raises(BadInput, match=message):
+        checked(saved)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS pointer"), (b"[1", "damaged")],
+)
+def test_a_pointer_or_a_damaged_file_is_named(saved, name, content, message):
+    (saved / name).write_bytes(content)
+    with pytest.raises(BadInput, match=f"{name} is .*{message}"):
+        check_tokenizer(checked(saved), bytes_tokenizer())
+
+
+def test_missing_weights_are_refused(saved):
+    (saved / "model.safetensors").unlink()
     with pytest.raises(BadInput, match=r"has no model\.safetensors"):
-        resolve_model(Model(init_from=str(saved)), 257)
+        checked(saved)
     with pytest.raises(BadInput, match="not a folder or a run"):
-        resolve_model(Model(init_from=str(saved / "absent")), 257)
+        checked(saved / "absent")
 
 
-def test_a_cached_hub_model_in_several_files_loads_offline(tmp_path, monkeypatch):
+def test_a_head_that_differs_is_kept_though_the_config_says_tied(saved):
+    edit(saved, {"tie_word_embeddings": True})
+    tensors, model = load_file(saved / "model.safetensors"), checked(saved)
+    assert torch.equal(from_hugging_face(model).head_weight, tensors["lm_head.weight"])
+    with pytest.raises(BadInput, match="tie_embeddings"):
+        checked(saved, tie_embeddings=True)
+    with pytest.raises(BadInput, match="differs from its embeddings"):
+        with_checked_origin(model.model_copy(update={"tie_embeddings": True}))
+    edit(saved, tensors={"lm_head.weight": tensors["model.embed_tokens.weight"]})
+    assert checked(saved).tie_embeddings
+
+
+def test_a_cached_hub_model_in_several_files_loads_offline_at_the_revision_that_was_resolved(
+    tmp_path, monkeypatch
+):
     repository, revision = tmp_path / "models--team--model", "0" * 40
     for folder in ("refs", "snapshots"):
         (repository / folder).mkdir(parents=True)
@@ -127,5 +179,8 @@ def test_a_cached_hub_model_in_several_files_loads_offline(tmp_path, monkeypatch
     model = resolve_model(Model(), 257)
     ours = scrambled(model)
     to_transformers(model, dict(ours.named_parameters()), repository / "snapshots" / revision)
-    loaded = from_hugging_face(resolve_model(Model(init_from="team/model"), 257))
+    resolved = checked("team/model")
+    assert resolved.init_from == f"team/model@{revision}"
+    (repository / "refs/main").write_text("1" * 40)
+    loaded = from_hugging_face(resolved)
     torch.testing.assert_close(loaded.state_dict(), ours.state_dict(), atol=0, rtol=0)

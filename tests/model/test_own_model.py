@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import textwrap
 
 import numpy as np
@@ -6,7 +8,8 @@ import pytest
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
 from forge_ray.model.llama import Block
-from forge_ray.model.own_source import own_class
+from forge_ray.model.own_class import own_class
+from forge_ray.model.own_source import has_same_code
 from forge_ray.model.shape import flops_per_token, parameter_count, resolve_model
 from tests.support.ranks import on_ranks, small_job, train
 from tests.support.servers import CHECKOUT
@@ -42,7 +45,8 @@ class Net(nn.Module):
             x = layer(x, self.future)
         return self.head(x * self.frozen) * self.gain
 
-raise SystemExit("the job would start here")
+if __name__ == "__main__":
+    raise SystemExit("the job would start here")
 """
 
 
@@ -76,21 +80,77 @@ def test_a_whole_model_keeps_its_buffers_ties_and_initial_values(tmp_path):
     assert flops_per_token(job.model, 24) == 6 * 32 * (2 * (4 * 32 + 2 * 40) + 320) + 12 * 2 * 32 * 24
 
 
-def test_the_source_holds_what_the_class_needs_and_nothing_else(tmp_path):
-    text = (CHECKOUT / "jobs/own_model.py").read_text()
+PROJECT = {
+    "mine.py": """
+        import helper
+        from parts.deep import DEPTH
 
-    def resolved(text):
-        return resolve_model(Model(block=written(tmp_path, text, "ParallelBlock")), 257)
+        class Net:
+            scale = 1.0
+            def values():
+                from parts import late
+                return Net.scale, helper.GAIN, DEPTH, late.VALUE
 
-    model = resolved(text)
-    assert model.block == "ParallelBlock"
-    assert "recipe" not in model.source
-    assert (
-        resolved(text.replace("steps=200", "steps=400") + "# a remark\n")
-        == model
-        == resolve_model(model, 257)
-    )
-    assert resolved(text.replace("INITIAL_SCALE = 0.5", "INITIAL_SCALE = 0.6")) != model
+        Net.scale = 0.1
+    """,
+    "helper.py": "GAIN = 2",
+    "parts/__init__.py": "",
+    "parts/deep.py": "from .deeper import DEPTH",
+    "parts/deeper.py": "DEPTH = 3",
+    "parts/late.py": "VALUE = 4",
+    "parts/packaged.py": "from . import deeper\nclass Net:\n    depth = deeper.DEPTH",
+    "unused.py": "",
+}
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "parts").mkdir()
+    for name, text in PROJECT.items():
+        (tmp_path / name).write_text(textwrap.dedent(text))
+    return tmp_path
+
+
+def test_whole_files_and_what_they_import_are_stored_and_compared(project):
+    def resolved():
+        return resolve_model(Model(block=f"{project}/mine.py:Net"), 257)
+
+    model = resolved()
+    assert model == resolve_model(model, 257)
+    assert set(model.modules) == set(PROJECT) - {"mine.py", "unused.py", "parts/packaged.py"}
+    (project / "helper.py").write_bytes(b"\xef\xbb\xbf# a remark\r\nGAIN  =  2\r\n")
+    assert has_same_code(model, resolved())
+    (project / "parts/deeper.py").write_text("DEPTH = 30")
+    assert not has_same_code(model, resolved())
+    assert own_class(model).values() == (0.1, 2, 3, 4)
+    assert own_class(resolved()).values() == (0.1, 2, 30, 4)
+
+
+@pytest.mark.parametrize("reference", ["parts.packaged:Net", "parts/packaged.py:Net"])
+def test_a_class_in_one_of_the_projects_packages_is_stored_too(project, monkeypatch, reference):
+    monkeypatch.chdir(project)
+    model = resolve_model(Model(block=reference), 257)
+    (project / "parts/deeper.py").unlink()
+    assert own_class(model).depth == 3
+
+
+def test_a_file_that_cannot_be_imported_is_refused_with_the_cure(tmp_path):
+    with pytest.raises(BadInput, match=r"SystemExit.*__main__"):
+        own_class(resolve_model(Model(block=written(tmp_path, "class Net: ...\nraise SystemExit")), 257))
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "output"),
+    [
+        ("main(recipe)", 0, "would start"),
+        ("if __name__ == '__main__':\n    INITIAL_SCALE = 0.1\n    main(recipe)", 2, "INITIAL_SCALE is 0.1"),
+    ],
+)
+def test_a_job_file_starts_once_and_loses_no_value_that_it_sets(tmp_path, ending, code, output):
+    written(tmp_path, (CHECKOUT / "jobs/own_model.py").read_text().partition("if __name__")[0] + ending)
+    command = [sys.executable, tmp_path / "mine.py", f"run.storage={tmp_path}", "--dry-run"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, (done.stdout + done.stderr).count(output)) == (code, 1), done.stderr
 
 
 @pytest.mark.parametrize("n_experts", [0, 4])
