@@ -20,7 +20,9 @@ class Run(Section):
     @classmethod
     def _is_one_folder(cls, name: str) -> str:
         if name.strip(". ") == "" or "/" in name or not name.isprintable() or len(name.encode()) > 200:
-            raise ValueError("must be one folder name of at most 200 bytes, without a slash")
+            raise ValueError(
+                "must be one folder name of 1 to 200 bytes, with no slash or invisible character"
+            )
         return name
 
 

@@ -71,16 +71,24 @@ def parse_toml(data: bytes, origin: str) -> Settings:
     if len(data) > MOST_TOML_BYTES:
         raise BadInput(f"{origin} is larger than the {MOST_TOML_BYTES >> 20} MiB that a job file may have.")
     try:
-        document = _load_toml(data.decode("utf-8-sig"))
+        document = _load_toml(text := data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise BadInput(f"{origin} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
     except ValueError as error:
-        raise BadInput(f"{origin} is not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = (
+            ": " + repr(text.split("\n")[int(place[1]) - 1][:80]) if place else ""
+        )  # shows what is invisible
+        raise BadInput(f"{origin} is not valid TOML: {error}{line}") from None
     settings: Settings = {}
     for section, fields in document.items():
         if not isinstance(fields, dict):
             raise BadInput(f"{origin}: {_unknown(section)}")
         settings |= {f"{section}.{name}": value for name, value in fields.items()}
+    if not settings:  # a pipe or a device also reads as empty
+        raise BadInput(
+            f"{origin} sets nothing. Give a regular file with settings, or no file for the tiny job."
+        )
     return settings
 
 

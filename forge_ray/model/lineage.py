@@ -18,7 +18,7 @@ class Inheritance:
     context: int = 0  # the longest sequence that an ancestor was trained for
     settings: dict[str, Any] = field(default_factory=dict)  # a Hugging Face ancestor's, by file name
     datasets: list[str] = field(default_factory=list)  # the fingerprints of those that it was trained on
-    unread: str | None = None  # an ancestor that was gone before its settings were kept
+    unread: str | None = None  # an ancestor whose settings could not be read; it is tried again
 
     def write(self, submission: Submission) -> None:
         submission.folder.write_json(FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
@@ -38,9 +38,9 @@ def inherited_from(origin: str | None) -> Inheritance:
 def handed_down_by(submission: Submission) -> Inheritance:
     """What the run inherited, with its own context and datasets counted."""
     job, stored = submission.job(), submission.folder.read_json(FILE)
-    if stored:
-        if stored.pop("format_version") > FORMAT_VERSION:
-            raise BadInput(f"{submission.run} was written by a newer forge-ray. Upgrade to open it.")
+    if stored and stored.pop("format_version") > FORMAT_VERSION:
+        raise BadInput(f"{submission.run} was written by a newer forge-ray. Upgrade to open it.")
+    if stored and not stored["unread"]:
         inheritance = Inheritance(**stored)
     else:
         inheritance = _from_ancestors([job.run.fork_from, job.model.init_from])

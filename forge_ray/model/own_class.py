@@ -74,9 +74,12 @@ def _run(source: str, modules: tuple[tuple[str, str], ...]) -> tuple[ModuleType,
         originals[name] = sys.modules["__main__"]
     used = _names_in_classes([source, *dict(modules).values()])
     for each, original in originals.items():
-        is_the_users = STORED_CODE_PREFIX not in str(getattr(original, "__file__", ""))
-        if is_the_users and each in sys.modules and _text_of(original) == _text_of(sys.modules[each]):
+        if STORED_CODE_PREFIX in str(getattr(original, "__file__", "")):
+            continue  # another model's
+        if each in sys.modules and _text_of(original) == _text_of(sys.modules[each]):
             _refuse_late_changes(original, sys.modules[each], used)
+        if each != name:  # the job may go on to use parts of its packages that the model does not need
+            sys.modules[each] = original
     return module, folder
 
 

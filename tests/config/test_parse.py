@@ -82,6 +82,8 @@ def test_toml_from_windows_gives_the_same_job():
         (b"steps = 5", "Did you mean train.steps?"),
         (b"[train]\nsteps = = 5", "line 2"),
         ("[train]".encode("utf-16"), "not UTF-8"),
+        (b"", "sets nothing"),
+        ("[train]\nsteps =\xa05".encode(), r"steps =\\xa05"),
         (b"a = " + b"[" * 5000, "nested"),
         (b"a." * 100_000 + b"a = 1", "nested"),
         (b"a = {" + b'"\\"".' * 100_000 + b"a = 1}", "nested"),
