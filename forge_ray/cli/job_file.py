@@ -55,7 +55,7 @@ def job_from_arguments(arguments: list[str], trust_code: bool = False) -> Job:
         stored = settings.get("run.fork_from")
         job = updated(_parent(stored) if stored else Job(), settings)
     field = "model.block" if job.model.block else "model.module" if job.model.module else None
-    if stored and field and ":" not in (settings.get(field) or "") and not trust_code:
+    if stored and field and not (settings.get(field) or "").rpartition(":")[0] and not trust_code:
         raise refuse_untrusted(stored)
     return job
 

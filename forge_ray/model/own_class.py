@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from forge_ray.config import Model
+from forge_ray.config.section import leaves
 from forge_ray.errors import BadInput
 from forge_ray.model.own_imports import read_code
 from forge_ray.model.own_source import own_field
@@ -24,7 +25,7 @@ from forge_ray.model.own_source import own_field
 # True while a job file runs only for its class, when it must not start its job.
 IS_LOADING = ContextVar("is_loading", default=False)
 STORED_CODE_PREFIX = "forge-ray-model-"
-PLAIN_TYPES = (bool, int, float, str)
+PLAIN_TYPES = (bool, int, float, str, type(None))
 
 
 def own_class(model: Model) -> Any:
@@ -33,7 +34,7 @@ def own_class(model: Model) -> Any:
     try:
         if module:
             return getattr(importlib.import_module(module), name)
-        loaded = _run(model.source or "", tuple((model.modules or {}).items()))[0]
+        loaded = _run(model.source or "", tuple((model.modules or {}).items()), name)[0]
     except (ImportError, AttributeError) as error:
         raise BadInput(
             f"model.{field}: cannot load {getattr(model, field)} ({error}). Give a class, file.py:Name or "
@@ -52,7 +53,7 @@ def own_class(model: Model) -> Any:
 
 
 @cache
-def _run(source: str, modules: tuple[tuple[str, str], ...]) -> tuple[ModuleType, object]:
+def _run(source: str, modules: tuple[tuple[str, str], ...], class_name: str) -> tuple[ModuleType, object]:
     """Once per process, since compiled code is kept by class. The folder lasts as long as the module."""
     name = f"own_model_{hashlib.sha256(repr((source, modules)).encode()).hexdigest()[:12]}"
     # Real files, because Triton, torch.compile and tracebacks read a function's source.
@@ -64,23 +65,26 @@ def _run(source: str, modules: tuple[tuple[str, str], ...]) -> tuple[ModuleType,
     # This process may have imported the project's own copies, which can differ from the stored ones.
     tops = {PurePosixPath(file).parts[0].removesuffix(".py") for file, _ in modules}
     originals = {each: sys.modules.pop(each) for each in list(sys.modules) if each.split(".")[0] in tops}
+    originals = {each: module for each, module in originals.items() if not _is_stored(module)}
+    homes = [each for each in list(sys.modules.values()) if class_name in getattr(each, "__dict__", ())]
     sys.path.insert(0, folder.name)
     token = IS_LOADING.set(True)
     try:
         module = importlib.import_module(name)
     finally:
         IS_LOADING.reset(token)
-    if _text_of(sys.modules["__main__"]) == source:
-        originals[name] = sys.modules["__main__"]
+    pairs = [(original, sys.modules[each]) for each, original in originals.items() if each in sys.modules]
+    sys.modules.update(originals)  # the job may go on to use parts of them that the model does not need
     used = _names_in_classes([source, *dict(modules).values()])
-    for each, original in originals.items():
-        if STORED_CODE_PREFIX in str(getattr(original, "__file__", "")):
-            continue  # another model's
-        if each in sys.modules and _text_of(original) == _text_of(sys.modules[each]):
-            _refuse_late_changes(original, sys.modules[each], used)
-        if each != name:  # the job may go on to use parts of its packages that the model does not need
-            sys.modules[each] = original
+    for original, copy in [*pairs, *((home, module) for home in homes if not _is_stored(home))]:
+        if _text_of(original) == _text_of(copy):
+            _refuse_late_changes(original, copy, used)
     return module, folder
+
+
+def _is_stored(module: ModuleType) -> bool:
+    """Whether it comes from a config. Namespace packages have a path but no file."""
+    return STORED_CODE_PREFIX in str(getattr(module, "__spec__", None))
 
 
 def _encoded(text: str) -> bytes:
@@ -104,13 +108,13 @@ def _names_in_classes(texts: list[str]) -> set[str]:
 
 
 def _refuse_late_changes(original: ModuleType, copy: ModuleType, used: set[str]) -> None:
-    """Workers never run the recipe or the main guard, so a value that those set would be lost."""
+    """Workers run only the stored files' top level, so a value that the job set elsewhere would be lost."""
     theirs = dict(_plain_values(copy))
     for name, value in _plain_values(original):
         if ("." in name or name in theirs) and name.rpartition(".")[2] in used and theirs.get(name) != value:
             raise BadInput(
                 f"Your model's {name} is {value!r} in this job, but {theirs.get(name)!r} where its file "
-                "is only imported, as on the workers. Set it at the file's top level."
+                "is only imported, as on the workers. Set it at the top level of that file."
             )
 
 
@@ -124,4 +128,7 @@ def _plain_values(module: ModuleType) -> Iterator[tuple[str, object]]:
 
 
 def _is_plain(name: str, value: object) -> bool:
-    return isinstance(value, PLAIN_TYPES) and not name.startswith("__") and value == value  # not NaN
+    # NaN differs from itself, and so would always seem changed.
+    return not name.startswith("__") and all(
+        isinstance(each, PLAIN_TYPES) and each == each for each in leaves(value)
+    )

@@ -1,3 +1,4 @@
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -132,6 +133,15 @@ def test_a_class_in_one_of_the_projects_packages_is_stored_too(project, monkeypa
     model = resolve_model(Model(block=reference), 257)
     (project / "parts/deeper.py").unlink()
     assert own_class(model).depth == 3
+
+
+def test_a_value_that_the_job_sets_on_an_imported_class_is_not_lost_silently(project, monkeypatch):
+    (project / "blocks_of_mine.py").write_text("class Net:\n    options = {'scale': 1.0}")
+    monkeypatch.syspath_prepend(project)
+    imported = importlib.import_module("blocks_of_mine").Net
+    imported.options["scale"] = 0.1
+    with pytest.raises(BadInput, match=r"Net.options is \{'scale': 0.1\} in this job"):
+        own_class(resolve_model(Model(block=imported), 257))
 
 
 def test_a_file_that_cannot_be_imported_is_refused_with_the_cure(tmp_path):
