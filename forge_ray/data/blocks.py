@@ -13,6 +13,7 @@ from forge_ray.data.batch import IGNORE, Batch
 from forge_ray.data.dataset import Dataset, Split
 from forge_ray.data.order import block_samples
 from forge_ray.data.shard import Span
+from forge_ray.data.windows import Windows
 
 PATIENCE_SECONDS = 600  # for remote storage to come back
 PARALLEL_REQUESTS = 16
@@ -21,10 +22,11 @@ Sample = tuple[int, int]  # the dataset's index, and the sample's number in stor
 
 
 class SampleReader:
-    """Sample n is a split's tokens from n * seq_len on, and one more for the last target."""
-
-    def __init__(self, datasets: Sequence[Dataset], splits: Sequence[Split], data: Data) -> None:
+    def __init__(
+        self, datasets: Sequence[Dataset], splits: Sequence[Split], data: Data, with_tails: bool
+    ) -> None:
         self._datasets, self._splits, self._data = datasets, splits, data
+        self.windows = [Windows(split, data.seq_len, with_tails) for split in splits]
         self._per_block = block_samples(data.seq_len)
         self._blocks: OrderedDict[Sample, Span] = OrderedDict()
         self._room = int(data.cache_gb * 2**30)
@@ -37,8 +39,9 @@ class SampleReader:
         tokens = np.full((len(samples), seq_len + 1), IGNORE, np.int64)
         ends = np.zeros(tokens.shape, bool)
         for row, (source, sample) in enumerate(samples):
-            block, offset = divmod(sample, self._per_block)
-            span = blocks[source, block].cut(offset * seq_len, (offset + 1) * seq_len + 1)
+            block, window = sample // self._per_block, self.windows[source][sample]
+            offset = self.windows[source][block * self._per_block].start
+            span = blocks[source, block].cut(window.start - offset, window.stop - offset)
             tokens[row, : len(span.tokens)], ends[row, : len(span.tokens)] = span
         inputs, documents = np.maximum(tokens[:, :-1], 0), None
         if self._data.mask_documents:
@@ -68,12 +71,13 @@ class SampleReader:
     def _fetch(self, key: Sample, cancelled: threading.Event) -> Span:
         source, block = key
         dataset, split = self._datasets[source], self._splits[source]
-        length = self._per_block * self._data.seq_len
+        windows, first = self.windows[source], block * self._per_block
+        start, stop = windows[first].start, windows[min(first + self._per_block, len(windows)) - 1].stop
         deadline = time.monotonic() + PATIENCE_SECONDS
         # Folder's own patience cannot be cut short when the consumer leaves.
         while not cancelled.is_set():
             try:
-                span = split.read(block * length, min(split.tokens, (block + 1) * length + 1))
+                span = split.read(start, stop)
             except OSError:
                 if not self._is_remote(source) or time.monotonic() > deadline:
                     raise

@@ -22,6 +22,7 @@ class MemorySplit:
         self._span = span_of(tokens, np.array([len(text) + 1 for text in texts]))
         tokens[self._span.ends] = BYTES_EOS
         self.tokens, self.documents = len(tokens), len(texts)
+        self.sequences: list[list[int]] | None = None
 
     def read(self, start: int, stop: int) -> Span:
         return self._span.cut(start, stop)

@@ -1,28 +1,24 @@
-"""A prepared dataset: its manifest, and each split as one long run of tokens."""
+"""A prepared dataset, with each split as one long run of tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-import orjson
 
+from forge_ray.data.manifest import TOKENIZER, Shards, read_manifest
 from forge_ray.data.shard import Span, join, read_shard, token_dtype
 from forge_ray.data.vocabulary import TokenizerInfo
-from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-TOKENIZER = "tokenizer.json"
-UNFINISHED = "unfinished"  # prepare's working folder
 SCAN_TOKENS = 2**22
 
 
 class Split(Protocol):
     tokens: int
     documents: int
+    sequences: list[list[int]] | None  # see Shards
 
     def read(self, start: int, stop: int) -> Span: ...
 
@@ -39,14 +35,14 @@ class Dataset:
 
 
 class StoredSplit:
-    def __init__(self, folder: Folder, split: str, manifest: dict[str, Any]) -> None:
-        shards = manifest["splits"][split]
+    def __init__(self, folder: Folder, shards: Shards, vocab_size: int) -> None:
         self._folder = folder
-        self._dtype = token_dtype(manifest["tokenizer"]["vocab_size"])
-        self._checksums = shards["checksums"]
-        self._starts = np.cumsum([0, *shards["tokens"]])
+        self._dtype = token_dtype(vocab_size)
+        self._checksums = shards.checksums
+        self._starts = np.cumsum([0, *shards.tokens])
         self.tokens = int(self._starts[-1])
-        self.documents = sum(shards["documents"])
+        self.documents = sum(shards.documents)
+        self.sequences = shards.sequences
 
     def read(self, start: int, stop: int) -> Span:
         parts = []
@@ -59,46 +55,29 @@ class StoredSplit:
         return parts[0] if len(parts) == 1 else join(parts)
 
 
-def read_manifest(folder: Folder) -> dict[str, Any]:
-    try:
-        manifest = folder.read_json(MANIFEST)
-    except orjson.JSONDecodeError:
-        manifest = {}
-    if manifest is None and folder.exists(UNFINISHED):
-        raise BadInput(f"{folder} is unfinished. Run the same forge-ray prepare command again to finish it.")
-    if manifest is None:
-        raise BadInput(
-            f"There is no dataset at {folder}. Make one with: "
-            "forge-ray prepare INPUT... --output DIR --tokenizer NAME"
-        )
-    version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise BadInput(f"{folder} was written by a newer forge-ray. Upgrade to open it.")
-    if version != FORMAT_VERSION or "splits" not in manifest:
-        raise BadInput(f"{folder / MANIFEST} is damaged, or is not from forge-ray prepare. Prepare it again.")
-    return manifest
-
-
 def open_dataset(folder: Folder) -> Dataset:
     manifest = read_manifest(folder)
     return Dataset(
         name=folder.uri.rsplit("/", 1)[-1],
-        fingerprint=manifest["fingerprint"],
-        tokenizer=TokenizerInfo(**manifest["tokenizer"], read_json=partial(folder.read, TOKENIZER)),
-        train=StoredSplit(folder, "train", manifest),
-        held_out=StoredSplit(folder, "held_out", manifest),
+        fingerprint=manifest.fingerprint,
+        tokenizer=TokenizerInfo(**manifest.tokenizer.model_dump(), read_json=partial(folder.read, TOKENIZER)),
+        train=StoredSplit(folder, manifest.splits.train, manifest.tokenizer.vocab_size),
+        held_out=StoredSplit(folder, manifest.splits.held_out, manifest.tokenizer.vocab_size),
         folder=folder,
-        packed=manifest["packed"],
+        packed=manifest.packed,
     )
 
 
-def documents(split: Split) -> Iterator[np.ndarray]:
-    """Each document's ids, in stored order."""
+def documents(*splits: Split) -> Iterator[np.ndarray]:
+    """Each document's ids, in stored order. The training split's last may end in the held-out one."""
     begun: list[np.ndarray] = []
-    for start in range(0, split.tokens, SCAN_TOKENS):
-        span = split.read(start, min(split.tokens, start + SCAN_TOKENS))
-        *whole, rest = np.split(span.tokens, np.flatnonzero(span.ends) + 1)
-        for part in whole:
-            yield np.concatenate([*begun, part]) if begun else part
-            begun = []
-        begun.append(rest)
+    for split in splits:
+        for start in range(0, split.tokens, SCAN_TOKENS):
+            span = split.read(start, min(split.tokens, start + SCAN_TOKENS))
+            *whole, rest = np.split(span.tokens, np.flatnonzero(span.ends) + 1)
+            for part in whole:
+                yield np.concatenate([*begun, part]) if begun else part
+                begun = []
+            begun.append(rest)
+    if any(map(len, begun)):
+        yield np.concatenate(begun)

@@ -4,13 +4,15 @@ import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Literal
 
 from forge_ray.config import Data, Job
 from forge_ray.config.data import Mixture
 from forge_ray.data.batch import Batch, Origin
 from forge_ray.data.blocks import SampleReader
 from forge_ray.data.builtin import builtin_corpus
-from forge_ray.data.dataset import MANIFEST, Dataset, Split, open_dataset
+from forge_ray.data.dataset import Dataset, open_dataset
+from forge_ray.data.manifest import MANIFEST
 from forge_ray.data.mixture import FIRST, SWITCHED, Schedule, fork_origin, mixture_fingerprint
 from forge_ray.data.order import block_samples, derive_key, sample_at
 from forge_ray.data.prefetch import prefetch
@@ -33,11 +35,15 @@ PREFETCH_STEPS = range(4, 65)
 
 
 class HeldOut:
-    """A split in stored order, each token but the first a target once. The last sample is padded."""
+    """A split in stored order, each token but a sequence's first a target once. Short samples are padded."""
 
-    def __init__(self, dataset: Dataset, split: Split, data: Data, source: int = 0) -> None:
-        self._reader = SampleReader([dataset], [split], data)
-        self._samples = -(-(split.tokens - 1) // data.seq_len)
+    def __init__(
+        self, dataset: Dataset, split: Literal["held-out", "train"], data: Data, source: int = 0
+    ) -> None:
+        self.split = split
+        tokens = dataset.train if split == "train" else dataset.held_out
+        self._reader = SampleReader([dataset], [tokens], data, with_tails=True)
+        self._samples = len(self._reader.windows[0])
         self._source = source
 
     def __len__(self) -> int:
@@ -62,9 +68,10 @@ class Stream:
         if job.data.switch_path is not None:
             self._fingerprints[SWITCHED] = self._open(SWITCHED, job.data.switch_path)
         self._schedule = Schedule(job, origin, self._fingerprints)
-        self._sizes = [(dataset.train.tokens - 1) // job.data.seq_len for dataset in self._datasets]
         self._keys = [derive_key(job.run.seed, dataset.fingerprint) for dataset in self._datasets]
-        self._reader = SampleReader(self._datasets, [dataset.train for dataset in self._datasets], job.data)
+        splits = [dataset.train for dataset in self._datasets]
+        self._reader = SampleReader(self._datasets, splits, job.data, with_tails=False)
+        self._sizes = list(map(len, self._reader.windows))
         self.names = dataset_names([dataset.name for dataset in self._datasets])
         self.tokenizer = self._datasets[0].tokenizer
         self.vocab_size = self.tokenizer.vocab_size
@@ -96,10 +103,7 @@ class Stream:
 
     def held_out(self, name: str) -> HeldOut | None:
         source = self.names.index(name)
-        dataset = self._datasets[source]
-        if dataset.held_out.tokens < 2:
-            return None
-        return HeldOut(dataset, dataset.held_out, self._job.data, source)
+        return HeldOut(self._datasets[source], "held-out", self._job.data, source) or None
 
     def plan(self) -> list[str]:
         """A line for each dataset: the tokens that the run will read, and how many epochs that is."""
@@ -147,16 +151,21 @@ class Stream:
                 f"{dataset.name} has {dataset.train.tokens:,} training tokens, and one sample needs "
                 f"{seq_len + 1:,}. Prepare more text, or lower data.seq_len."
             )
+        longest = max((length for length, _ in dataset.train.sequences or []), default=seq_len + 1)
+        if longest <= seq_len:
+            raise BadInput(
+                f"{dataset.name} holds unrelated sequences of {longest:,} tokens, and a sample stays "
+                f"within one. Set data.seq_len to {longest - 1} or less."
+            )
         if dataset.fingerprint not in self._sources:
             self._sources[dataset.fingerprint] = len(self._datasets)
             self._datasets.append(dataset)
 
 
 def open_held_out(path: str, data: Data) -> tuple[HeldOut, TokenizerInfo]:
-    """The dataset's held-out split, or the whole dataset if it has none."""
+    """The dataset's held-out split, or the whole dataset if it has none. `HeldOut.split` says which."""
     dataset = open_dataset(Folder(path))
-    split = dataset.held_out if dataset.held_out.tokens > 1 else dataset.train
-    return HeldOut(dataset, split, data), dataset.tokenizer
+    return HeldOut(dataset, "held-out", data) or HeldOut(dataset, "train", data), dataset.tokenizer
 
 
 def steps_after(job: Job, step: int) -> Iterator[int]:

@@ -1,5 +1,6 @@
 """The first pass: each block of text becomes a spill file, whoever reads it and whoever encodes it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forge_ray.data.dataset import TOKENIZER
+from forge_ray.data.manifest import TOKENIZER
 from forge_ray.data.order import derive_key, scramble
-from forge_ray.data.prepare import parse
-from forge_ray.data.prepare.encoder import Encoder, Words
+from forge_ray.data.prepare.encoding.encoder import Encoder, Shortcuts
+from forge_ray.data.prepare.inputs import dclm
+from forge_ray.data.prepare.inputs.records import Chunk, problem, read_chunks, refusal, sampled_texts, text_of
+from forge_ray.data.prepare.inputs.source import Source
+from forge_ray.data.prepare.inputs.text_files import documents_in
 from forge_ray.data.prepare.progress import Progress
-from forge_ray.data.prepare.records import Chunk, read_chunks
-from forge_ray.data.prepare.sources import Source
 from forge_ray.data.prepare.spill import KEYS, Documents, Spill, write_spill
 from forge_ray.data.prepare.work import Recipe, Work
 from forge_ray.data.prepare.workers import Task, Workers
@@ -22,7 +24,6 @@ from forge_ray.storage import Folder
 
 BLOCK_BYTES = 32 * 2**20
 READER_FEEDS = 8  # about as many workers as one reader keeps busy
-PLACES = {"jsonl": "line", "parquet": "row", "dclm": "member"}
 
 Group = list[tuple[int, Source]]  # files that share a task, with their numbers
 
@@ -69,7 +70,7 @@ def _blocks(work: Work, group: Group) -> Iterator[list[Chunk]]:
     block: list[Chunk] = []
     size = 0
     for number, source in group:
-        for chunk in read_chunks(source, number, work.recipe.text_field):
+        for chunk in read_chunks(source, number, work.recipe.reading, work.skip_bad):
             block.append(chunk)
             size += chunk.size
             if size >= BLOCK_BYTES:
@@ -95,6 +96,8 @@ def _tokenize_group(work: Work, group: Group, keys: range) -> dict[str, Any]:
 
 def _tokenize_block(work: Work, group: Group, keys: range, number: int, block: list[Chunk]) -> dict[str, Any]:
     def do(name: str) -> dict[str, Any]:
+        if work.recipe.special_tokens is None and not work.recipe.packed and keys.start == 0:
+            _refuse_markers(work, block)
         stored, parts = sum(chunk.stored for chunk in block), []
         problems: list[str] = []
         while block:  # each chunk's text is let go once it is encoded
@@ -109,46 +112,65 @@ def _tokenize_block(work: Work, group: Group, keys: range, number: int, block: l
     return work.once([group, keys.start, keys.stop, number], do)
 
 
+def _refuse_markers(work: Work, block: list[Chunk]) -> None:
+    """A file of records is judged by itself, and text files together."""
+    samples = defaultdict(list)
+    for chunk in block:
+        location, texts = chunk.source.location, sampled_texts(chunk, work.recipe.reading)
+        samples[None if chunk.source.kind == "text" else location] += [(location, text) for text in texts]
+    for file, documents in samples.items():
+        load_encoder(work.output, work.recipe, work.shortcuts).markers.refuse_structure(documents, not file)
+
+
 def _encode(work: Work, chunk: Chunk, wanted: range, problems: list[str]) -> Documents:
-    recipe, kind = work.recipe, chunk.source.kind
-    encoder = load_encoder(work.output, recipe, work.avoid)
+    recipe, source = work.recipe, chunk.source
+    encoder = load_encoder(work.output, recipe, work.shortcuts)
     records = [(line, record) for line, record in enumerate(chunk.records, chunk.line) if record is not None]
     ordinals = np.arange(chunk.ordinal, chunk.ordinal + len(records))
-    all_keys = (scramble(ordinals, derive_key(recipe.seed, chunk.file_number)) % len(KEYS)).tolist()
-    readers: dict[str, Callable[[bytes], Any]] = {
-        "jsonl": partial(parse.json_text, text_field=recipe.text_field),
-        "dclm": partial(parse.dclm_ids, vocab_size=recipe.vocab_size),
-    }
-    read = readers.get(kind, parse.plain_text)
-    keys, values = [], []
-    for key, (line, record) in zip(all_keys, records, strict=True):
+    separator = (
+        None if source.kind == "text" else recipe.reading.separator
+    )  # those were cut as they were read
+    keys: list[int] = []
+    values: list[Any] = []
+    for key, (line, record) in zip(_keys(ordinals, recipe.seed, chunk.file_number), records, strict=True):
         try:
-            # A sample takes several ranges of keys; the first reports what nobody could read.
-            if isinstance(record, str) and wanted.start == 0:
-                raise ValueError(record)
-            if isinstance(record, bytes) and key in wanted:
-                values.append(read(record))
+            if isinstance(record, str):
+                if wanted.start == 0:  # a sample takes several ranges of keys; the first reports these
+                    raise ValueError(record)
+            elif separator:
+                parts = documents_in(text_of(source, record, recipe.reading), separator)
+                for its_key, part in zip(_keys(np.arange(len(parts)), key), parts, strict=True):
+                    if its_key in wanted:
+                        values.append(part)
+                        keys.append(its_key)
+            elif key in wanted:
+                if recipe.packed:
+                    values.append(dclm.sequence_ids(record, recipe.vocab_size))
+                else:
+                    values.append(text_of(source, record, recipe.reading))
                 keys.append(key)
         except ValueError as error:
-            place = f", {PLACES[kind]} {line}" if kind in PLACES else ""
-            problems.append(f"{chunk.source.location}{place}: {error}")
-            if not work.skip_bad:
-                raise BadInput(
-                    f"{problems[-1]}.\nFix it, or add --skip-bad. Finished work is kept."
-                ) from None
-    if kind == "dclm":
+            if isinstance(record, str) or key in wanted:  # so that it counts in one range only
+                problems.append(problem(source, line, error))
+                if not work.skip_bad:
+                    raise refusal(problems[-1]) from None
+    if recipe.packed:
         ids, lengths = np.concatenate([[], *values]), np.array([len(each) for each in values], np.int64)
     else:
         ids, lengths = encoder.encode(values)
     return Documents(np.array(keys, np.int64)[lengths > 0], lengths[lengths > 0], ids.astype(work.dtype))
 
 
+def _keys(ordinals: np.ndarray, *seed: int) -> list[int]:
+    return (scramble(ordinals, derive_key(*seed)) % len(KEYS)).tolist()
+
+
 @lru_cache(maxsize=1)
-def load_encoder(output: Folder, recipe: Recipe, avoid: Words | None) -> Encoder:
+def load_encoder(output: Folder, recipe: Recipe, shortcuts: Shortcuts) -> Encoder:
     data = output.read(TOKENIZER) if output.exists(TOKENIZER) else b""
     if xxhash.xxh3_64_hexdigest(data) != recipe.tokenizer_checksum:
         raise BadInput(
             f"A worker does not see this job's files in {output}. On a cluster, --output must be on S3, GCS "
             "or a disk that all nodes share, and only one prepare may write to it."
         )
-    return Encoder(data, recipe.bos, recipe.eos, avoid)
+    return Encoder(data, recipe.bos, recipe.eos, recipe.special_tokens == "keep", shortcuts)

@@ -7,12 +7,16 @@ from typing import Any
 import orjson
 import xxhash
 
-from forge_ray.data.dataset import FORMAT_VERSION, MANIFEST, TOKENIZER, UNFINISHED
+from forge_ray.data.manifest import FORMAT_VERSION, MANIFEST, TOKENIZER, UNFINISHED, contents_fingerprint
+from forge_ray.data.prepare.encoding.encoder import Shortcuts
+from forge_ray.data.prepare.encoding.tokenizer import load_tokenizer
 from forge_ray.data.prepare.first_pass import load_encoder, tokenize
+from forge_ray.data.prepare.inputs import dclm
+from forge_ray.data.prepare.inputs.records import first_texts
+from forge_ray.data.prepare.inputs.selection import find_sources, is_utf8
+from forge_ray.data.prepare.inputs.source import PATIENCE_SECONDS, Reading, Source
 from forge_ray.data.prepare.shuffle import Pile, piles_of, shuffle
-from forge_ray.data.prepare.sources import PATIENCE_SECONDS, Source, find_sources
 from forge_ray.data.prepare.spill import KEYS
-from forge_ray.data.prepare.tokenizer import load_tokenizer
 from forge_ray.data.prepare.work import Recipe, Work
 from forge_ray.data.prepare.workers import Workers
 from forge_ray.data.shard import SHARDS, shard_name
@@ -22,7 +26,8 @@ from forge_ray.storage import Folder
 
 HELD_OUT_SHARE = 0.01
 HELD_OUT_TOKENS = 4_000_000
-FAST_FROM_BYTES = 3 * 2**20  # below this, loading and checking tokie costs more than it saves
+FAST_FROM_BYTES = 3 * 2**20  # below this, loading and checking shortcuts costs more than they save
+CHECKED_FILES, CHECKED_CHARACTERS = 8, 40_000  # from each file
 BYTES_PER_TOKEN = 4  # a first guess
 SAMPLE_MARGIN = 1.25
 SOURCES = "sources.jsonl"
@@ -43,6 +48,12 @@ class Request:
     max_tokens: int | None = None
     held_out_tokens: int | None = None
     skip_bad: bool = False
+    separator: str | None = None
+    special_tokens: str | None = None  # see Recipe
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.text_field, self.separator)
 
 
 @dataclass(frozen=True)
@@ -55,11 +66,20 @@ class Plan:
     tokenizer: TokenizerInfo
 
     @property
+    def packed(self) -> bool:
+        return self.sources[0].kind == "dclm"
+
+    @property
     def text_size(self) -> int:
         return sum(source.text_size for source in self.sources)
 
 
 def make_plan(request: Request, say: Say) -> Plan:
+    for value in (*request.inputs, *vars(request).values()):
+        if isinstance(value, str) and not is_utf8(value):
+            raise BadInput(f"{value} is not UTF-8. Rename the file, or retype the argument.")
+    if request.separator == "":
+        raise BadInput(r"--separator is empty. Give the text between documents, such as '\n\n'.")
     output = Folder(request.output)
     _refuse_finished(output)
     if output.is_local and output.filesystem.get_file_info(output.path()).is_file:
@@ -69,14 +89,18 @@ def make_plan(request: Request, say: Say) -> Plan:
         raise BadInput(
             f"--output {output} holds other files, such as {names[0]}. Give a new or empty folder."
         )
-    sources = find_sources(request.inputs, output, say)
+    sources = find_sources(request.inputs, output, request.reading, say)
     tokenizer = load_tokenizer(request.tokenizer, request.bos, request.eos)
+    if sources[0].kind == "dclm":
+        if request.separator:
+            raise BadInput("--separator cuts text, and DCLM's shards hold ids. Leave it out.")
+        dclm.check_end_token(sources, tokenizer, request.skip_bad)
     return Plan(request, Folder(request.output, PATIENCE_SECONDS), sources, tokenizer)
 
 
 def prepare(plan: Plan, workers: Workers, say: Say) -> dict[str, Any]:
     """Returns the manifest."""
-    request, work = plan.request, _begin(plan)
+    request, work = plan.request, _begin(plan, say)
     piles, skipped = _tokenize_enough(plan, work, workers, say)
     found = sum(pile.tokens for pile in piles)
     if not found:
@@ -100,18 +124,39 @@ def _refuse_finished(output: Folder) -> None:
         raise BadInput(f"{output} already holds a finished dataset. Choose another --output, or delete it.")
 
 
-def _begin(plan: Plan) -> Work:
+def _begin(plan: Plan, say: Say) -> Work:
     request, tokenizer, output = plan.request, plan.tokenizer, plan.output
     data = tokenizer.read_json()
     # Without patience, so that a wrong bucket or a missing permission shows at once.
     Folder(output.uri).write_json(f"{UNFINISHED}/begun.json", {"format_version": FORMAT_VERSION})
     output.write(TOKENIZER, data)
-    checksum = xxhash.xxh3_64_hexdigest(data)
     recipe = Recipe(
-        checksum, tokenizer.vocab_size, tokenizer.bos, tokenizer.eos, request.text_field, request.seed
+        tokenizer_checksum=xxhash.xxh3_64_hexdigest(data),
+        vocab_size=tokenizer.vocab_size,
+        bos=tokenizer.bos,
+        eos=tokenizer.eos,
+        reading=request.reading,
+        special_tokens=request.special_tokens,
+        packed=plan.packed,
+        seed=request.seed,
     )
-    avoid = load_encoder(output, recipe, ()).words_to_avoid() if plan.text_size >= FAST_FROM_BYTES else None
-    return Work(output, recipe, avoid, request.skip_bad)
+    return Work(output, recipe, _checked_shortcuts(plan, recipe, say), request.skip_bad)
+
+
+def _checked_shortcuts(plan: Plan, recipe: Recipe, say: Say) -> Shortcuts:
+    """The quickest way that gives the ids of `tokenizers`, for the vocabulary and a sample of the corpus."""
+    if plan.packed or plan.text_size < FAST_FROM_BYTES:
+        return Shortcuts()
+    sample = []
+    for source in plan.sources[:: -(-len(plan.sources) // CHECKED_FILES)]:
+        texts = first_texts(source, recipe.reading)
+        sample += [text[: max(1000, CHECKED_CHARACTERS // len(texts))] for text in texts]
+    avoid = load_encoder(plan.output, recipe, Shortcuts(pieces=True, avoid=())).words_to_avoid()
+    for shortcuts in (Shortcuts(pieces=True, avoid=avoid), Shortcuts(pieces=True)):
+        if load_encoder(plan.output, recipe, shortcuts).agrees_on(sample):
+            return shortcuts
+        say("A fast tokenizer gave other ids than `tokenizers` on a sample, so a slower one is used.")
+    return Shortcuts()
 
 
 def _tokenize_enough(plan: Plan, work: Work, workers: Workers, say: Say) -> tuple[list[Pile], int]:
@@ -136,16 +181,16 @@ def _tokenize_enough(plan: Plan, work: Work, workers: Workers, say: Say) -> tupl
 
 def _manifest(plan: Plan, splits: dict[str, dict[str, list]], skipped: int) -> dict[str, Any]:
     request, tokenizer = plan.request, plan.tokenizer
-    packed = any(source.kind == "dclm" for source in plan.sources)
-    contents = [tokenizer.fingerprint, tokenizer.eos, packed, splits]
     return {
         "format_version": FORMAT_VERSION,
-        "fingerprint": xxhash.xxh3_64_hexdigest(orjson.dumps(contents)),
+        "fingerprint": contents_fingerprint(tokenizer.fingerprint, tokenizer.eos, plan.packed, splits),
         "tokenizer": {key: value for key, value in vars(tokenizer).items() if key != "read_json"},
         "seed": request.seed,
         "text_field": request.text_field,
+        "separator": request.separator,
+        "special_tokens": request.special_tokens or "text",
         "max_tokens": request.max_tokens,
-        "packed": packed,
+        "packed": plan.packed,
         "skipped": skipped,
         "splits": splits,
         "sources": _listed(plan.sources),

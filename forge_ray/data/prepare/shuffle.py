@@ -7,23 +7,27 @@ BUCKETS times as much data as the one before, with reads that never get smaller.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from forge_ray.data.prepare.held_out import Tail, choose_held_out, digests_of
 from forge_ray.data.prepare.progress import Progress
 from forge_ray.data.prepare.spill import (
     BUCKETS,
+    KEYS,
+    Documents,
+    Portion,
     Segment,
     Spill,
     bucket_keys,
-    in_key_order,
     read_segments,
     write_spill,
 )
 from forge_ray.data.prepare.work import Work
 from forge_ray.data.prepare.workers import Task, Workers
-from forge_ray.data.shard import span_of, write_shard
+from forge_ray.data.shard import Span, span_of, write_shard
 
 SHARD_TOKENS = 2**24
 
@@ -67,27 +71,48 @@ def piles_of(spills: list[Spill], keys: range) -> list[Pile]:
 def shuffle(
     work: Work, piles: list[Pile], held_out: int, total: int, workers: Workers, say: Callable[[str], None]
 ) -> dict[str, dict[str, list]]:
-    """The manifest's splits: the documents that end within `held_out` tokens, then within `total`."""
-    while any(pile.is_too_large for _, pile in _placed(piles, total)):
-        piles = _divide(work, [pile for _, pile in _placed(piles, total)], workers, say)
-    placed = list(_placed(piles, total))
-    progress = Progress("Shuffling", sum(pile.tokens for _, pile in placed), say)
-    tasks = (
-        partial(_write_shards, work, list(pile.segments(work.dtype)), held_out - start, total - start)
-        for start, pile in placed
-    )
+    """The manifest's splits: the documents that end within `total` tokens, `held_out` of them set aside."""
+    portions = _portions(work, piles, total, workers, say)
+    choice = choose_held_out(work, portions, held_out, workers)
+    progress = Progress("Shuffling", total, say)
+    tasks = (partial(_write, work, portion, *choice.of(place)) for place, portion in enumerate(portions()))
     receipts = {}
     for index, receipt in workers.run(tasks):
         receipts[index] = receipt
-        progress.advance(placed[index][1].tokens, placed[index][1].tokens)
+        progress.advance(receipt["tokens"], receipt["tokens"])
     ordered = [receipts[index] for index in sorted(receipts)]
+    # Copies of held-out documents come from anywhere in the order, so they are gathered by a second shuffle.
+    aside = piles_of([Spill.from_json(each["aside"]) for each in ordered if "aside" in each], KEYS)
+    gathered = workers.in_order(
+        partial(_write, work, portion, [], None) for portion in _portions(work, aside, total, workers, say)()
+    )
+
+    def shards(receipts: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+        return [each[name] for each in receipts if name in each]
+
     return {
-        split: {
-            column: [receipt[split][column] for receipt in ordered if split in receipt]
-            for column in ("tokens", "documents", "checksums")
-        }
-        for split in ("train", "held_out")
+        "train": _columns(shards(ordered, "shard") + shards(ordered, "head"), work),
+        "held_out": _columns(shards(ordered, "tail") + shards(gathered, "shard"), work),
     }
+
+
+def _columns(shards: list[dict[str, Any]], work: Work) -> dict[str, list]:
+    columns = {name: [shard[name] for shard in shards] for name in ("tokens", "documents", "checksums")}
+    if work.recipe.packed:
+        runs = groupby((run for shard in shards for run in shard["sequences"]), lambda run: run[0])
+        columns["sequences"] = [[length, sum(count for _, count in same)] for length, same in runs]
+    return columns
+
+
+def _portions(
+    work: Work, piles: list[Pile], total: int, workers: Workers, say: Callable[[str], None]
+) -> Callable[[], Iterator[Portion]]:
+    """They are made as they are needed, since each lists a part of every spill file."""
+    while any(pile.is_too_large for _, pile in _placed(piles, total)):
+        piles = _divide(work, [pile for _, pile in _placed(piles, total)], workers, say)
+    return lambda: (
+        Portion(list(pile.segments(work.dtype)), start, total) for start, pile in _placed(piles, total)
+    )
 
 
 def _placed(piles: list[Pile], total: int) -> Iterator[tuple[int, Pile]]:
@@ -141,21 +166,44 @@ def _spill_again(work: Work, segments: list[Segment], keys: range) -> dict[str, 
         parts = read_segments(work.scratch, segments, work.dtype)
         return write_spill(work.scratch, f"{name}.spill", parts, keys)
 
-    return work.once([[list(segment) for segment in segments], "again", keys.start, keys.stop], do)
+    return work.once([segments, "again", keys.start, keys.stop], do)
 
 
-def _write_shards(work: Work, segments: list[Segment], held_out: int, total: int) -> dict[str, Any]:
-    def do(_: str) -> dict[str, Any]:
-        documents = in_key_order(read_segments(work.scratch, segments, work.dtype))
-        ends = np.cumsum(documents.lengths)
-        middle, last = np.searchsorted(ends, [held_out, total], side="right").tolist()
-        receipt = {}
-        for split, first, stop in (("held_out", 0, middle), ("train", middle, last)):
-            if first < stop:
-                lengths = documents.lengths[first:stop]
-                tokens = documents.tokens[ends[first] - lengths[0] : ends[stop - 1]]
-                checksum = write_shard(work.output, span_of(tokens, lengths))
-                receipt[split] = {"tokens": len(tokens), "documents": len(lengths), "checksums": checksum}
+def _write(work: Work, portion: Portion, held_out: list[int], tail: Tail | None) -> dict[str, Any]:
+    """Writes the portion as a shard, but for the documents with these digests and the one that is cut."""
+
+    def do(name: str) -> dict[str, Any]:
+        documents = portion.read(work.scratch, work.dtype)
+        receipt: dict[str, Any] = {"tokens": len(documents.tokens)}
+        if held_out or tail:
+            digests = digests_of(documents)
+            is_taken = np.isin(digests, np.array(held_out, np.uint64))
+            if held_out:
+                receipt["aside"] = write_spill(
+                    work.scratch, f"{name}.spill", [documents.where(is_taken)], KEYS
+                )
+            if tail:
+                receipt |= _write_cut(work, documents.where(digests == tail.digest), tail.tokens)
+                is_taken |= digests == tail.digest
+            documents = documents.where(~is_taken)
+        if len(documents.lengths):
+            shard = _write_span(work, span_of(documents.tokens, documents.lengths), len(documents.lengths))
+            if work.recipe.packed:
+                runs = groupby(documents.lengths.tolist())
+                shard["sequences"] = [[length, len(list(same))] for length, same in runs]
+            receipt["shard"] = shard
         return receipt
 
-    return work.once([[list(segment) for segment in segments], held_out, total], do)
+    return work.once([portion, held_out, tail], do)
+
+
+def _write_cut(work: Work, document: Documents, tail: int) -> dict[str, Any]:
+    whole, cut = span_of(document.tokens, document.lengths), len(document.tokens) - tail
+    return {
+        "head": _write_span(work, whole.cut(0, cut), 1),
+        "tail": _write_span(work, whole.cut(cut, cut + tail), 0),
+    }
+
+
+def _write_span(work: Work, span: Span, documents: int) -> dict[str, Any]:
+    return {"tokens": len(span.tokens), "documents": documents, "checksums": write_shard(work.output, span)}

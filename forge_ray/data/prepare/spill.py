@@ -18,6 +18,11 @@ class Documents(NamedTuple):
     lengths: np.ndarray  # int64
     tokens: np.ndarray
 
+    def where(self, kept: np.ndarray) -> "Documents":
+        if kept.all():
+            return self
+        return Documents(self.keys[kept], self.lengths[kept], self.tokens[np.repeat(kept, self.lengths)])
+
 
 class Segment(NamedTuple):
     """Neighbouring buckets of one spill file."""
@@ -26,6 +31,19 @@ class Segment(NamedTuple):
     offset: int
     documents: list[int]  # in each bucket
     tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Portion:
+    """About a shard's worth of the shuffled order."""
+
+    segments: list[Segment]
+    start: int  # the tokens before it
+    total: int  # documents that end past this many tokens are left out
+
+    def read(self, folder: Folder, dtype: str) -> Documents:
+        documents = in_key_order(read_segments(folder, self.segments, dtype))
+        return documents.where(self.start + np.cumsum(documents.lengths) <= self.total)
 
 
 @dataclass(frozen=True)

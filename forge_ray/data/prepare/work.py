@@ -7,7 +7,9 @@ from typing import Any
 import orjson
 import xxhash
 
-from forge_ray.data.dataset import UNFINISHED
+from forge_ray.data.manifest import UNFINISHED
+from forge_ray.data.prepare.encoding.encoder import Shortcuts
+from forge_ray.data.prepare.inputs.source import Reading
 from forge_ray.data.shard import token_dtype
 from forge_ray.storage import Folder
 
@@ -20,7 +22,9 @@ class Recipe:
     vocab_size: int
     bos: int | None
     eos: int | None
-    text_field: str
+    reading: Reading
+    special_tokens: str | None  # text or keep; None: text, unless they are plainly structure
+    packed: bool  # the files hold sequences of ids
     seed: int
 
 
@@ -28,7 +32,7 @@ class Recipe:
 class Work:
     output: Folder
     recipe: Recipe
-    avoid: tuple[str, ...] | None  # see Encoder
+    shortcuts: Shortcuts
     skip_bad: bool
 
     @property
@@ -41,7 +45,7 @@ class Work:
 
     def once(self, inputs: object, do: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
         """What `do(name)` returned for these inputs, now or before an interruption."""
-        name = xxhash.xxh3_128_hexdigest(orjson.dumps([self.recipe, inputs]))
+        name = xxhash.xxh3_128_hexdigest(orjson.dumps([self.recipe, inputs], default=list))
         receipt = self.scratch.read_json(f"{name}.json")
         if receipt is None or (receipt.get("skipped") and not self.skip_bad):
             receipt = do(name)

@@ -36,6 +36,10 @@ class Workers:
         while pending:
             yield from finished(None)
 
+    def in_order(self, tasks: Iterable[Task]) -> list[Any]:
+        results = dict(self.run(tasks))
+        return [results[index] for index in range(len(results))]
+
 
 @dataclass(frozen=True)
 class _Reporting:

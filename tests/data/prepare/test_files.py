@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from forge_ray.config import Data
-from forge_ray.data.prepare import records
+from forge_ray.data.prepare.inputs import json_files, records, text_files
 from forge_ray.data.stream import open_held_out
 from forge_ray.errors import BadInput
 from tests.support.datasets import (
@@ -69,7 +69,7 @@ def prepared_file(folder, name, data, **options):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_gives_the_clean_files_shards(tmp_path, name, monkeypatch):
     clean = prepared_file(tmp_path, "clean.jsonl", CLEAN)
-    monkeypatch.setattr(records, "STEP_BYTES", 1000)
+    monkeypatch.setattr(text_files, "STEP_BYTES", 1000)
     monkeypatch.setattr(records, "CHUNK_BYTES", 5000)
     assert prepared_file(tmp_path, name, VARIANTS[name])["splits"] == clean["splits"]
     assert sorted(stored_texts(tmp_path / f"{name}-out")) == sorted(TEXTS)
@@ -136,7 +136,7 @@ def test_other_bad_files(tmp_path, name, data, message):
 
 
 def test_a_document_over_the_limit_is_refused_without_being_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_DOCUMENT_BYTES", 100_000)
+    monkeypatch.setattr(json_files, "MAX_DOCUMENT_BYTES", 100_000)
     with pytest.raises(BadInput, match="line 305: the document is over the limit"):
         prepared_file(tmp_path, "a.jsonl", CLEAN + jsonl(["last"]))
     prepared_file(tmp_path, "a.jsonl", CLEAN + jsonl(["last"]), skip_bad=True)

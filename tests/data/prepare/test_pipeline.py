@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge_ray.data.dataset import open_dataset
-from forge_ray.data.prepare import first_pass, progress, records, shuffle
-from forge_ray.data.prepare.encoder import Encoder
+from forge_ray.data.prepare import first_pass, progress, shuffle
+from forge_ray.data.prepare.encoding.encoder import Encoder
+from forge_ray.data.prepare.inputs import records, text_files
 from forge_ray.data.prepare.workers import IN_PROCESS, Workers, local_pool
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
@@ -26,7 +27,7 @@ TEXTS = numbered_texts(3000)
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
     """So that a little text takes many blocks, many shards and a second pass."""
-    monkeypatch.setattr(records, "STEP_BYTES", 2000)
+    monkeypatch.setattr(text_files, "STEP_BYTES", 2000)
     monkeypatch.setattr(records, "CHUNK_BYTES", 8000)
     monkeypatch.setattr(first_pass, "BLOCK_BYTES", 50_000)
     monkeypatch.setattr(shuffle, "SHARD_TOKENS", 20_000)
@@ -111,7 +112,7 @@ def test_one_large_file_becomes_many_tasks(tmp_path):
 def test_memory_does_not_grow_with_the_corpus(tmp_path, monkeypatch):
     monkeypatch.setattr(first_pass, "BLOCK_BYTES", 10**6)
     monkeypatch.setattr(shuffle, "SHARD_TOKENS", 10**6)
-    monkeypatch.setattr("forge_ray.data.prepare.sources.READ_BYTES", 10**5)
+    monkeypatch.setattr("forge_ray.data.prepare.inputs.source.READ_BYTES", 10**5)
     monkeypatch.setattr(
         Encoder, "encode", lambda _, texts: (np.ones(5000 * len(texts)), np.full(len(texts), 5000))
     )

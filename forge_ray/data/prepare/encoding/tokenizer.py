@@ -6,7 +6,7 @@ from pathlib import Path
 import orjson
 from tokenizers import Tokenizer
 
-from forge_ray.data.dataset import TOKENIZER
+from forge_ray.data.manifest import TOKENIZER
 from forge_ray.data.vocabulary import BYTES, TokenizerInfo, bytes_tokenizer, vocabulary_fingerprint
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder

@@ -18,18 +18,23 @@ import orjson
 import tokie
 from tokenizers import Tokenizer, pre_tokenizers
 
+from forge_ray.data.prepare.encoding.pieces import steps as steps_in
+
 SEGMENT_CHARACTERS = 2400  # under tokie's 10,000 bytes, even at four bytes each
 LOOKUP_BYTES = 16
 LLAMA_3_RULE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_RULE = LLAMA_3_RULE.replace(r"\p{N}{1,3}", r"\p{N}")
+# A tab before punctuation, a line of only blanks, or a space from outside ASCII.
+_ODD_BLANKS = r"[^\S ](?:(?<=\t)[^\sA-Za-z0-9]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))"
 # By the steps of the pre-tokenizer: what tokie splits differently, beside untrusted characters.
 HARD_SPOTS = {
     ("ByteLevel",): r"\t'",
     ("Digits", "ByteLevel"): r"\t'",
-    # A tab before punctuation, a line of only blanks, or a space from outside ASCII.
-    (LLAMA_3_RULE, "bytes"): r"[^\S ](?:(?<=\t)[^\sA-Za-z0-9]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))",
+    (LLAMA_3_RULE, "bytes"): _ODD_BLANKS,
+    (QWEN_RULE, "bytes"): _ODD_BLANKS,
 }
 TRUSTED_CATEGORIES = ("L", "M", "Nd", "No", "P", "S", "Zs", "Cf")
 PLAIN_ASCII = bytes([*b"\t\n\r", *range(32, 127)])
@@ -40,12 +45,14 @@ _NEXT_CUT = re.compile(r"[!-~](?= )")
 
 def steps_of(spec: dict[str, Any]) -> tuple[str, ...] | None:
     """A tokenizer's key in HARD_SPOTS, or None if it is of another kind."""
-    model, splitter = spec["model"], spec.get("pre_tokenizer") or {}
+    model = spec["model"]
     options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "unk_token")
-    if spec.get("normalizer") or "merges" not in model or any(map(model.get, options)):
+    if steps_in(spec, "normalizer") not in ([], [{"type": "NFC"}]):
+        return None
+    if "merges" not in model or any(map(model.get, options)):
         return None
     steps = []
-    for step in splitter.get("pretokenizers", [splitter]):
+    for step in steps_in(spec, "pre_tokenizer"):
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
                 steps.append("ByteLevel" if step.get("use_regex", True) else "bytes")
@@ -55,15 +62,7 @@ def steps_of(spec: dict[str, Any]) -> tuple[str, ...] | None:
                 steps.append(rule)
             case _:
                 return None
-    # A cut at a space must not fall inside an added word, nor take a space that the word would strip.
-    if any(" " in word["content"] or word["lstrip"] or word["rstrip"] for word in _added_words(spec)):
-        return None
     return tuple(steps) if tuple(steps) in HARD_SPOTS else None
-
-
-def _added_words(spec: dict[str, Any]) -> list[dict[str, Any]]:
-    """Added tokens that are not markers, and so are still found in text."""
-    return [added for added in spec.get("added_tokens") or [] if not added["special"]]
 
 
 def segments(text: str) -> Iterator[str]:
@@ -79,23 +78,38 @@ def segments(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _finder(words: list[str]) -> Callable[[str], object]:
+def finder(words: list[str]) -> Callable[[str], object]:
     return re.compile("|".join(map(re.escape, words))).search if words else lambda _: None
 
 
 class FastEncoder:
-    def __init__(self, spec: dict[str, Any], steps: tuple[str, ...], avoid: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        spec: dict[str, Any],
+        steps: tuple[str, ...],
+        added: list[dict[str, Any]],
+        avoid: tuple[str, ...],
+    ) -> None:
+        """`added` are the added tokens that are found in text."""
+        # NeoX's runs of spaces are in most lines of code, so tokie must find those itself.
+        runs = [word for word in added if not word["content"].strip(" ")]
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "tokenizer.json")
-            file.write_bytes(orjson.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
+            file.write_bytes(orjson.dumps(spec | {"added_tokens": runs, "normalizer": None}))
             self._tokie: Any = tokie.Tokenizer.from_json(str(file))  # its stubs lack encode_batch_flat
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
-        words = [*avoid, *(word["content"] for word in _added_words(spec))]
-        self._hard_word, self._hard_ascii_word = _finder(words), _finder(list(filter(str.isascii, words)))
+        words = [*avoid, *(word["content"] for word in added if word not in runs)]
+        self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
+        self._composes = bool(steps_in(spec, "normalizer"))
         self._looks_up_words = spec["model"].get("ignore_merges", False)
         self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - spec["model"]["vocab"].keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
         self._trusts = cache(self._is_trusted)
+
+    @staticmethod
+    def takes(added: list[dict[str, Any]]) -> bool:
+        """Whether no segment can end inside an added word."""
+        return not any(_NEXT_CUT.search(word["content"]) for word in added)
 
     def can_encode(self, segment: str) -> bool:
         data = segment.encode()
@@ -103,6 +117,7 @@ class FastEncoder:
         return (
             len(data) <= 4 * SEGMENT_CHARACTERS
             and (not unusual or all(map(self._trusts, set(unusual.decode()))))
+            and not (unusual and self._composes and not unicodedata.is_normalized("NFC", segment))
             and not self._hard_spot(segment)
             and not (self._hard_word if unusual else self._hard_ascii_word)(segment)
         )

@@ -1,0 +1,1 @@
+"""From the user's arguments to files, and from files to records."""
