@@ -128,10 +128,12 @@ def test_sentence_piece_kinds_encode_each_piece_once(style, monkeypatch):
     data = sentence_piece(style)
     for keep in (False, True):
         assert_same_ids(encoder_of(data, keep, pieces=True), data, hard_texts(data, 2000), keep)
-    given, real = [], encoder._by_tokenizers
-    monkeypatch.setattr(
-        encoder, "_by_tokenizers", lambda each, texts: given.extend(texts) or real(each, texts)
-    )
+    given = []
+    for name in ("_by_tokenizers", "_by_model"):
+        real = getattr(encoder, name)
+        monkeypatch.setattr(
+            encoder, name, lambda each, texts, real=real: given.extend(texts) or real(each, texts)
+        )
     encoder_of(data, pieces=True).encode(["the rain in Spain, " * 1000])
     assert 0 < sum(map(len, given)) < 100
 

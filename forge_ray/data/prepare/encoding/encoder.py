@@ -1,5 +1,6 @@
 """From texts to the ids that `tokenizers` gives them, with the configured markers around each."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from tokenizers import Tokenizer
 
 from forge_ray.data.prepare.encoding.fast import FastEncoder, finder, segments, steps_of
 from forge_ray.data.prepare.encoding.markers import Markers
-from forge_ray.data.prepare.encoding.pieces import Encoded, PieceEncoder, cuts_of
+from forge_ray.data.prepare.encoding.pieces import SPACE_MARK, Encoded, PieceEncoder, cuts_of
 
 REFERENCE_CHARACTERS = 2**20  # `tokenizers` holds about 100 bytes for each token of a batch
 
@@ -49,7 +50,8 @@ class Encoder:
             token["special"] |= token["id"] in (bos, eos)
         self._bos, self._eos, self._keep_special = bos, eos, keep_special
         self._specials = [token["content"] for token in added if token["special"]]
-        self._reference = self._load(spec)
+        self._reference = Tokenizer.from_buffer(orjson.dumps(spec))
+        self._reference.encode_special_tokens = not keep_special
         self._exactly: Encode = partial(_by_tokenizers, self._reference)
         self._fast: FastEncoder | None = None
         words = [token for token in added if keep_special or not token["special"]]
@@ -94,18 +96,16 @@ class Encoder:
             lacking[lengths > 0] = ids[places[lengths > 0]] != marker
         return lacking
 
-    def _load(self, spec: dict) -> Tokenizer:
-        tokenizer = Tokenizer.from_buffer(orjson.dumps(spec))
-        tokenizer.encode_special_tokens = not self._keep_special
-        return tokenizer
-
     def _use_pieces(self, spec: dict, words: list[str], is_byte_level: bool) -> None:
         if (cuts := cuts_of(spec, words, is_byte_level)) is None:
             return
-        tokenizer = self._reference if cuts.spec is spec else self._load(cuts.spec)
-        by_pieces = PieceEncoder(cuts, partial(_by_tokenizers, tokenizer)).encode
-        has_word = finder(words if cuts.prefixes_sections else [])
-        self._exactly = partial(_either, lambda text: not has_word(text), by_pieces, self._exactly)
+        if cuts.is_bare:
+            by_pieces = PieceEncoder(cuts, partial(_by_model, self._reference)).encode
+            # A word with a space may also match its spelling with a mark, so any part of it counts.
+            has_word = finder([max(re.split(f"[ {SPACE_MARK}]", word), key=len) for word in words])
+            self._exactly = partial(_either, lambda text: not has_word(text), by_pieces, self._exactly)
+        else:
+            self._exactly = PieceEncoder(cuts, self._exactly).encode
 
     def _unmarked(self, texts: list[str]) -> Encoded:
         if not (self._fast and texts):
@@ -149,6 +149,11 @@ def _by_tokenizers(tokenizer: Tokenizer, texts: list[str]) -> Encoded:
         parts.append(flatten([each.ids for each in tokenizer.encode_batch_fast(batch, False, False)]))
     ids, lengths = zip(*parts, strict=True)
     return np.concatenate(ids), np.concatenate(lengths)
+
+
+def _by_model(tokenizer: Tokenizer, pieces: list[str]) -> Encoded:
+    tokenize = tokenizer.model.tokenize
+    return flatten([[token.id for token in tokenize(piece.replace(" ", SPACE_MARK))] for piece in pieces])
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 from forge_ray.data.prepare.encoding.pieces import steps as steps_in
 
 SEGMENT_CHARACTERS = 2400  # under tokie's 10,000 bytes, even at four bytes each
-LOOKUP_BYTES = 16
+LONG_TOKEN_BYTES = 256  # from here on tokie miscounts a token's length
 LLAMA_3_RULE = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -101,7 +101,6 @@ class FastEncoder:
         words = [*avoid, *(word["content"] for word in added if word not in runs)]
         self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
         self._composes = bool(steps_in(spec, "normalizer"))
-        self._looks_up_words = spec["model"].get("ignore_merges", False)
         self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - spec["model"]["vocab"].keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
         self._trusts = cache(self._is_trusted)
@@ -134,9 +133,12 @@ class FastEncoder:
         expected = reference.encode_batch_fast(words, add_special_tokens=False)
         avoid = []
         for word, wanted, start, stop in zip(words, expected, [0, *stops], stops, strict=False):
-            if ids[start:stop] != wanted.ids:
-                # Llama 3 has words that no merges reach, and tokie looks up only the short ones.
-                if not (self._looks_up_words and len(wanted) == 1 and len(word.encode()) >= LOOKUP_BYTES):
+            if len(word.encode()) >= LONG_TOKEN_BYTES:
+                avoid.append(word)
+            elif ids[start:stop] != wanted.ids:
+                # Some vocabularies have words that no merges reach, which only one of the two looks up.
+                is_looked_up = 1 in (len(wanted), stop - start)
+                if not (is_looked_up and len(reference.pre_tokenizer.pre_tokenize_str(word)) == 1):
                     return None
                 avoid.append(word)
         return tuple(avoid)

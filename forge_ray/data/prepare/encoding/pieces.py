@@ -4,7 +4,6 @@ A text may be cut wherever its ids are those of the two sides in a row. For the 
 the two bytes around a place are enough to tell.
 """
 
-import re
 import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -38,9 +37,9 @@ _PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
 @dataclass(frozen=True)
 class Cuts:
     allowed: np.ndarray  # bool [256, 256]: between this byte and that one
-    spec: dict[str, Any]  # the tokenizer for a piece
-    begin: Callable[[str], str] = str  # does to a whole text what `spec` no longer does to each piece
-    prefixes_sections: bool = False  # the text after an added word gets a prefix too, which pieces would miss
+    begin: Callable[[str], str] = str  # gives a text the prefix that its pieces do not get
+    # Pieces go straight to the model, which is quicker but finds no added words.
+    is_bare: bool = False
 
 
 def cuts_of(spec: dict[str, Any], words: list[str], is_byte_level: bool) -> Cuts | None:
@@ -49,25 +48,23 @@ def cuts_of(spec: dict[str, Any], words: list[str], is_byte_level: bool) -> Cuts
     splitters = steps(spec, "pre_tokenizer")
     if is_byte_level:
         # Each of the known rules ends a word here, and looks ahead only from white space.
-        _set(allowed, VISIBLE, " ", True)
+        _allow(allowed, VISIBLE, " ")
         for run in (string.ascii_letters, string.digits):
-            _set(allowed, run, set(VISIBLE + "\t\r\n") - set(run), True)
-        _set(allowed, string.punctuation, string.digits, True)
-        cuts = Cuts(allowed, spec)
-    elif merges_characters := _sentence_piece_bpe(spec):
-        cuts = merges_characters
+            _allow(allowed, run, set(VISIBLE + "\t\r\n") - set(run))
+        _allow(allowed, string.punctuation, string.digits)
+    elif bare := _sentence_piece_bpe(spec):
+        return bare
     elif splitters and _splits_at_spaces(splitters):
         if any(step["type"] not in LOCAL_NORMALIZERS for step in steps(spec, "normalizer")):
             return None
         if any(" " in word for word in words):  # the normalizer lets it match other spellings
             return None
-        _set(allowed, VISIBLE, " ", True)
-        cuts = Cuts(allowed, spec)
+        _allow(allowed, VISIBLE, " ")
     else:
         return None
     for word in words:
-        _forbid(cuts.allowed, pairwise(word))
-    return cuts
+        _forbid(allowed, pairwise(word))
+    return Cuts(allowed)
 
 
 def steps(spec: dict[str, Any], stage: str) -> list[dict[str, Any]]:
@@ -98,27 +95,29 @@ def _sentence_piece_bpe(spec: dict[str, Any]) -> Cuts | None:
     if not model["vocab"].keys() >= set(stand_ins) or not set(stand_ins).isdisjoint(chain(*merges)):
         return None
     begin: Callable[[str], str]
-    if not splitters and normalizers in ([_MARK_SPACES], [_PREPEND_MARK, _MARK_SPACES]):
-        is_prefixed = len(normalizers) == 2
-        begin = (lambda text: text and f" {text}") if is_prefixed else str
-        spec = spec | {"normalizer": _MARK_SPACES}
-    elif not normalizers and len(splitters) == 1 and splitters[0].get("replacement") == SPACE_MARK:
-        marker = {key: value for key, value in splitters[0].items() if key != "add_prefix_space"}
-        is_prefixed = marker.get("prepend_scheme") != "never" and splitters[0].get("add_prefix_space", True)
-        begin = (
-            (lambda text: re.sub(f"^(?=[^ {SPACE_MARK}])", " ", text[:1]) + text[1:]) if is_prefixed else str
-        )
-        spec = spec | {"pre_tokenizer": marker | {"prepend_scheme": "never"}}
-    else:
-        return None
+    match normalizers, splitters:
+        case _, [] if normalizers in ([_MARK_SPACES], [_PREPEND_MARK, _MARK_SPACES]):
+            begin = _with_space if len(normalizers) == 2 else str
+        case [], [{"type": "Metaspace", "split": False} as marker] if marker["replacement"] == SPACE_MARK:
+            begin = str if marker.get("prepend_scheme") == "never" else _with_one_space
+        case _:
+            return None
     allowed = np.ones((256, 256), bool)
     allowed[:, 0x80:0xC0] = False  # inside a character
     _forbid(allowed, {(left[-1], right[0]) for left, right in merges})
-    return Cuts(allowed, spec, begin, is_prefixed)
+    return Cuts(allowed, begin, is_bare=True)
 
 
-def _set(table: np.ndarray, firsts: Iterable[str], seconds: Iterable[str], value: bool) -> None:
-    table[np.ix_(list(map(ord, firsts)), list(map(ord, seconds)))] = value
+def _with_space(text: str) -> str:
+    return text and f" {text}"
+
+
+def _with_one_space(text: str) -> str:
+    return text if text.startswith((" ", SPACE_MARK)) else _with_space(text)
+
+
+def _allow(allowed: np.ndarray, firsts: Iterable[str], seconds: Iterable[str]) -> None:
+    allowed[np.ix_(list(map(ord, firsts)), list(map(ord, seconds)))] = True
 
 
 def _forbid(allowed: np.ndarray, pairs: Iterable[tuple[str, str]]) -> None:
