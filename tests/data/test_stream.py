@@ -167,6 +167,7 @@ def test_held_out_tokens_count_once(paths, tmp_path):
     whole = dataset_of(tmp_path, "whole", numbered_texts(20), held_out_tokens=0)
     assert Stream(job(whole)).held_out("whole") is None
     assert len(open_held_out(whole, Data(seq_len=1))[0]) == len(stored(whole)) - 1
+    assert [open_held_out(path, Data())[0].split for path in (paths[0], whole)] == ["held-out", "train"]
 
 
 def test_the_built_in_corpus_is_text_that_its_tokenizer_reads():

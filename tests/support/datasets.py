@@ -1,7 +1,10 @@
 """Small corpora, and datasets prepared from them."""
 
+import gzip
+import io
 import json
 import random
+import tarfile
 
 from forge_ray.data.dataset import documents, open_dataset
 from forge_ray.data.prepare.pipeline import Request, make_plan, prepare
@@ -52,3 +55,17 @@ def cached_tokenizer(name):
 
     path = try_to_load_from_cache(name, "tokenizer.json")
     return path if isinstance(path, str) else missing(f"{name} is not in the Hugging Face cache")
+
+
+def write_dclm(folder, sequences, promised=None):
+    folder.mkdir()
+    with tarfile.open(folder / "shard_00000000.tar", "w") as archive:
+        for number, ids in enumerate(sequences):
+            member, data = (
+                tarfile.TarInfo(f"00000000_{number:08}_x.json.gz"),
+                gzip.compress(json.dumps(ids).encode()),
+            )
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    entry = {"shard": "shard_00000000", "num_sequences": promised or len(sequences)}
+    (folder / "manifest.jsonl").write_text(json.dumps(entry) + "\n")

@@ -83,10 +83,11 @@ def hard_texts(data, count):
     short = ["".join(rng.choices(PIECES, k=rng.randint(0, 10))) for _ in range(count)]
     long = ["".join(rng.choices([" ", "  ", "\n", "a", "1", ".", "😀"], k=9_000)) for _ in range(3)]
     runs = [piece * count for piece in " \n=a😀" for count in (17, 2399, 2401, 12_000)]
-    return [*words, *short, *long, *runs, stdlib_text("argparse.py")]
+    texts = [*words, *short, *long, *runs, stdlib_text("argparse.py")]
+    return [text.replace("</s>", "") for text in texts] if tokenizer.token_to_id("<extra_id_0>") else texts
 
 
-@pytest.mark.parametrize("name", [GPT2, SMOLLM2, LLAMA_3, QWEN, NEOX])
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2, LLAMA_3, QWEN, NEOX, T5])
 def test_the_fast_path_on_hard_text(name):
     data = json.dumps(spec_of(name)).encode()
     avoid = encoder_of(data, avoid=()).words_to_avoid()
@@ -136,6 +137,11 @@ def test_sentence_piece_kinds_encode_each_piece_once(style, monkeypatch):
         )
     encoder_of(data, pieces=True).encode(["the rain in Spain, " * 1000])
     assert 0 < sum(map(len, given)) < 100
+
+
+def test_a_unigram_model_does_not_find_a_special_token_in_text(tmp_path):
+    (ids,) = stored_ids(dataset_of(tmp_path, "out", ["a </s> b"], tokenizer=cached_tokenizer(T5)))
+    assert ids.index(1) == len(ids) - 1
 
 
 def test_a_full_cache_of_pieces_starts_again(monkeypatch):

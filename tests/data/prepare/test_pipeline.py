@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forge_ray.data.dataset import open_dataset
+from forge_ray.data.dataset import documents, open_dataset
 from forge_ray.data.prepare import first_pass, progress, shuffle
 from forge_ray.data.prepare.encoding.encoder import Encoder
 from forge_ray.data.prepare.inputs import records, text_files
@@ -203,3 +203,32 @@ def test_progress_gives_rate_and_eta(corpus, tmp_path, monkeypatch):
     prepared(corpus, tmp_path / "out", say=said.append)
     assert all("M tokens/s, ETA 0:00:" in line for line in said)
     assert {line.split(",")[0] for line in said} > {"Tokenizing: 100%", "Shuffling: 100%"}
+
+
+@pytest.mark.parametrize("max_tokens", [None, 100_000])
+def test_equal_documents_share_a_split(tmp_path, max_tokens):
+    texts = [*TEXTS[:1000] * 3, *["Accept cookies"] * 1000]
+    prepared(
+        write_corpus(tmp_path / "in", texts), tmp_path / "out", held_out_tokens=5000, max_tokens=max_tokens
+    )
+    dataset = open_dataset(Folder(str(tmp_path / "out")))
+    train, held_out = (
+        {ids.tobytes() for ids in documents(each)} for each in (dataset.train, dataset.held_out)
+    )
+    assert not train & held_out
+    assert 4500 < dataset.held_out.tokens <= 5000
+    if max_tokens:
+        assert max_tokens - 200 < dataset.train.tokens + dataset.held_out.tokens <= max_tokens
+    else:
+        assert sorted(stored_texts(tmp_path / "out")) == sorted(texts)
+
+
+@pytest.mark.parametrize("others", [[], ["short"], ["x" * 500_000] * 2])
+def test_a_long_document_gives_its_end_to_the_held_out_split(tmp_path, others):
+    book = " ".join(TEXTS * 6)
+    prepared(write_corpus(tmp_path / "in", [book, *others], ()), tmp_path / "out")
+    dataset = open_dataset(Folder(str(tmp_path / "out")))
+    assert dataset.held_out.tokens == (dataset.train.tokens + dataset.held_out.tokens) // 100
+    assert book.encode().endswith(bytes(next(documents(dataset.held_out))[:-1].tolist()))
+    whole = [bytes(ids[:-1].tolist()).decode() for ids in documents(dataset.train, dataset.held_out)]
+    assert sorted(whole) == sorted([book, *others])

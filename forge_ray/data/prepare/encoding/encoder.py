@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from tokenizers import Tokenizer
 
-from forge_ray.data.prepare.encoding.fast import FastEncoder, finder, segments, steps_of
+from forge_ray.data.prepare.encoding.fast import UNIGRAM, FastEncoder, finder, segments, steps_of
 from forge_ray.data.prepare.encoding.markers import Markers
 from forge_ray.data.prepare.encoding.pieces import SPACE_MARK, Encoded, PieceEncoder, cuts_of
 
@@ -48,6 +48,11 @@ class Encoder:
         added = spec.get("added_tokens") or []
         for token in added:
             token["special"] |= token["id"] in (bos, eos)
+        if isinstance(spec["model"]["vocab"], list) and not keep_special:
+            # Unigram models would find the spellings among their own pieces, so those get other names.
+            for token in added:
+                if token["special"] and token["id"] < len(spec["model"]["vocab"]):
+                    spec["model"]["vocab"][token["id"]][0] = f"\0 {token['id']}"
         self._bos, self._eos, self._keep_special = bos, eos, keep_special
         self._specials = [token["content"] for token in added if token["special"]]
         self._reference = Tokenizer.from_buffer(orjson.dumps(spec))
@@ -59,7 +64,7 @@ class Encoder:
         if not any(word["lstrip"] or word["rstrip"] or word["single_word"] for word in words):
             steps = steps_of(spec)
             if shortcuts.pieces:
-                is_byte_level = steps is not None or _is_bytes(spec)
+                is_byte_level = steps not in (None, UNIGRAM) or _is_bytes(spec)
                 self._use_pieces(spec, [word["content"] for word in words], is_byte_level)
             if steps and shortcuts.avoid is not None and FastEncoder.takes(words):
                 self._fast = FastEncoder(spec, steps, words, shortcuts.avoid)

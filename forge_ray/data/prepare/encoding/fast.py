@@ -29,12 +29,14 @@ LLAMA_3_RULE = (
 QWEN_RULE = LLAMA_3_RULE.replace(r"\p{N}{1,3}", r"\p{N}")
 # A tab before punctuation, a line of only blanks, or a space from outside ASCII.
 _ODD_BLANKS = r"[^\S ](?:(?<=\t)[^\sA-Za-z0-9]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))"
+UNIGRAM = ("Precompiled", "WhitespaceSplit", "Metaspace")  # T5's steps; tokie gets only its ASCII
 # By the steps of the pre-tokenizer: what tokie splits differently, beside untrusted characters.
 HARD_SPOTS = {
     ("ByteLevel",): r"\t'",
     ("Digits", "ByteLevel"): r"\t'",
     (LLAMA_3_RULE, "bytes"): _ODD_BLANKS,
     (QWEN_RULE, "bytes"): _ODD_BLANKS,
+    UNIGRAM: r"\A\s+\Z",
 }
 TRUSTED_CATEGORIES = ("L", "M", "Nd", "No", "P", "S", "Zs", "Cf")
 PLAIN_ASCII = bytes([*b"\t\n\r", *range(32, 127)])
@@ -46,6 +48,9 @@ _NEXT_CUT = re.compile(r"[!-~](?= )")
 def steps_of(spec: dict[str, Any]) -> tuple[str, ...] | None:
     """A tokenizer's key in HARD_SPOTS, or None if it is of another kind."""
     model = spec["model"]
+    every_step = [*steps_in(spec, "normalizer"), *steps_in(spec, "pre_tokenizer")]
+    if isinstance(model["vocab"], list) and tuple(step["type"] for step in every_step) == UNIGRAM:
+        return UNIGRAM if every_step[-1].get("prepend_scheme", "always") == "always" else None
     options = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback", "unk_token")
     if steps_in(spec, "normalizer") not in ([], [{"type": "NFC"}]):
         return None
@@ -93,15 +98,17 @@ class FastEncoder:
         """`added` are the added tokens that are found in text."""
         # NeoX's runs of spaces are in most lines of code, so tokie must find those itself.
         runs = [word for word in added if not word["content"].strip(" ")]
+        self._is_unigram = steps == UNIGRAM
+        normalizer = spec["normalizer"] if self._is_unigram else None  # else it gets only composed text
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "tokenizer.json")
-            file.write_bytes(orjson.dumps(spec | {"added_tokens": runs, "normalizer": None}))
+            file.write_bytes(orjson.dumps(spec | {"added_tokens": runs, "normalizer": normalizer}))
             self._tokie: Any = tokie.Tokenizer.from_json(str(file))  # its stubs lack encode_batch_flat
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
         words = [*avoid, *(word["content"] for word in added if word not in runs)]
         self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
         self._composes = bool(steps_in(spec, "normalizer"))
-        self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - spec["model"]["vocab"].keys()
+        self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - dict(spec["model"]["vocab"]).keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
         self._trusts = cache(self._is_trusted)
 
@@ -115,6 +122,7 @@ class FastEncoder:
         unusual = data.translate(None, PLAIN_ASCII)
         return (
             len(data) <= 4 * SEGMENT_CHARACTERS
+            and not (unusual and self._is_unigram)
             and (not unusual or all(map(self._trusts, set(unusual.decode()))))
             and not (unusual and self._composes and not unicodedata.is_normalized("NFC", segment))
             and not self._hard_spot(segment)

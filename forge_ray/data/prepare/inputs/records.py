@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from forge_ray.data.prepare.inputs import dclm, json_files, tables, text_files
-from forge_ray.data.prepare.inputs.source import DAMAGE, Reading, Record, Source
+from forge_ray.data.prepare.inputs.source import (
+    DAMAGE,
+    MAX_EXPANSION,
+    Reading,
+    Record,
+    Source,
+    check_expansion,
+)
 from forge_ray.errors import BadInput
 
 CHUNK_BYTES = 2**21
@@ -49,10 +56,10 @@ def read_chunks(source: Source, file_number: int, reading: Reading, skip_bad: bo
             size += _size(batch)
             if size >= CHUNK_BYTES:
                 stored, expanded = max(0, file.tell() - position), expanded + size
-                if not is_measured and expanded > tables.MAX_EXPANSION * (position + stored):
+                if not is_measured and expanded > MAX_EXPANSION * (position + stored):
                     _measure(source, reading)
                     is_measured = True
-                tables.check_expansion(source, expanded, position + stored)
+                check_expansion(source, expanded, position + stored)
                 yield Chunk(source, file_number, line, ordinal, records, size, stored)
                 line, ordinal = line + len(records), ordinal + len(records) - records.count(None)
                 records, size, position = [], 0, position + stored
@@ -118,7 +125,7 @@ def _measure(source: Source, reading: Reading) -> None:
     with source.open() as file:
         for batch in _batches(file, source, reading):
             expanded, position = expanded + _size(batch), max(position, file.tell())
-            tables.check_expansion(source, expanded, position)
+            check_expansion(source, expanded, position)
 
 
 def _size(records: list[Record]) -> int:

@@ -23,6 +23,8 @@ PATIENCE_SECONDS = 600  # for remote storage to come back, once the work has beg
 READ_BYTES = 2**22
 MAX_DOCUMENT_BYTES = 64 * 2**20
 TOO_LONG = f"the document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB; split it"
+MAX_EXPANSION = 1000
+FREE_EXPANSION_BYTES = 512 * 2**20
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
@@ -86,6 +88,15 @@ class Source:
 
     def decompressed(self, file: io.BufferedReader) -> io.BufferedReader:
         return _DECOMPRESSORS[self.compression](file) if self.compression else file
+
+
+def check_expansion(source: Source, expanded: int, stored: int) -> None:
+    """Real text compresses far less. Such a file would fill a worker's memory or time."""
+    if expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored):
+        raise BadInput(
+            f"{source.location} expands to over {FREE_EXPANSION_BYTES >> 20} MiB and over {MAX_EXPANSION:,} "
+            "times its size, which is the limit. If it really is your corpus, give it as plain JSONL or text."
+        )
 
 
 def split_name(location: str) -> tuple[str, str, str | None]:

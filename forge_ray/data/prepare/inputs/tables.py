@@ -8,24 +8,20 @@ from itertools import chain
 import pyarrow as pa
 
 from forge_ray.data.prepare.inputs.json_files import described, field_of
-from forge_ray.data.prepare.inputs.source import MAX_DOCUMENT_BYTES, TOO_LONG, Reading, Record, Source
+from forge_ray.data.prepare.inputs.source import (
+    MAX_DOCUMENT_BYTES,
+    TOO_LONG,
+    Reading,
+    Record,
+    Source,
+    check_expansion,
+)
 from forge_ray.data.prepare.inputs.text_files import contents, head_of
 from forge_ray.errors import BadInput
 
 DELIMITERS = ",\t;|"
 BATCH_ROWS = 8  # so few, because a row's size is known only once it is decoded
 BUFFER_BYTES = 2**21
-MAX_EXPANSION = 1000
-FREE_EXPANSION_BYTES = 512 * 2**20
-
-
-def check_expansion(source: Source, expanded: int, stored: int) -> None:
-    """Text compresses about tenfold at best. Far more than that would fill a worker's memory or time."""
-    if expanded > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored):
-        raise BadInput(
-            f"{source.location} expands to over {FREE_EXPANSION_BYTES >> 20} MiB and over {MAX_EXPANSION:,} "
-            "times its size, which is the limit. If it really is your corpus, give it as plain JSONL or text."
-        )
 
 
 def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Iterator[list[Record]]:

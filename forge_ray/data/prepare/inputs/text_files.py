@@ -12,6 +12,7 @@ from forge_ray.data.prepare.inputs.source import (
     Reading,
     Record,
     Source,
+    check_expansion,
 )
 from forge_ray.errors import BadInput
 
@@ -27,7 +28,11 @@ def contents(file: io.BufferedReader, source: Source) -> Iterator[bytes]:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2] != b"\0\0":
         raise BadInput(f"{source.location} is in UTF-16 or is not text. Save it as UTF-8.")
     yield next(blocks).removeprefix(codecs.BOM_UTF8)
-    yield from blocks
+    expanded = 0
+    for data in blocks:
+        expanded += len(data)
+        check_expansion(source, expanded, file.tell())  # a line that is being skipped makes no records
+        yield data
 
 
 def head_of(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
