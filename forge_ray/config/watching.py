@@ -14,10 +14,10 @@ class Metrics(Section):
     window: PositiveInt = 50
     peak_tflops: PositiveFloat | None = None
     enable_mlflow: bool = True
-    mlflow_experiment: str = "forge-ray"
+    mlflow_experiment: str | None = None
     mlflow_run_name: str | None = None
     enable_wandb: bool = False
-    wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = "forge-ray"
+    wandb_project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None = None
     wandb_run_name: str | None = None
     wandb_run_id: Annotated[str, Field(pattern=r"^[\w.\-]{1,64}$")] | None = None
     enable_tensorboard: bool = False
