@@ -8,8 +8,9 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -23,9 +24,14 @@ if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
 
 REMOTE_SCHEMES = ("s3", "gs", "gcs")
 LISTING_TRIES = 100
+READING_TRIES = 5
+REQUEST_SECONDS = 30
+# Arrow copies all that it is given for S3, however slowly that leaves. This is eight of its parts.
+UPLOAD_WINDOW = 80 * 2**20
 # In bytes, as Linux, S3 and GCS count them.
 LONGEST_NAME, LONGEST_PATH, LONGEST_URI = 255, 4095, 1024
 ROOM_FOR_CONTENTS = 200
@@ -91,10 +97,19 @@ def _filesystem(bucket_uri: str) -> FileSystem:
 
     if not bucket_uri:
         return fs.LocalFileSystem()
-    if bucket_uri.startswith("s3://") and os.environ.get("AWS_ENDPOINT_URL"):
-        # from_uri would ask Amazon for the bucket's region.
-        return fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], request_timeout=30)
-    return fs.FileSystem.from_uri(bucket_uri)[0]
+    scheme, _, bucket = bucket_uri.partition("://")
+    if scheme == "s3":
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        place = {"endpoint_override": endpoint} if endpoint else {"region": fs.resolve_s3_region(bucket)}
+        # With a delayed open, a small file is one request instead of a multipart upload's three.
+        return fs.S3FileSystem(**place, allow_delayed_open=True, request_timeout=REQUEST_SECONDS)
+    options: dict[str, Any] = {
+        "retry_time_limit": timedelta(seconds=REQUEST_SECONDS)
+    }  # Arrow's is 15 minutes
+    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+        protocol, _, host = emulator.rstrip("/").rpartition("://")
+        options |= {"anonymous": True, "scheme": protocol or "http", "endpoint_override": host}
+    return fs.GcsFileSystem(**options)
 
 
 @dataclass(frozen=True)
@@ -141,21 +156,36 @@ class Folder:
 
         return self._patiently(attempt)
 
-    def write(self, name: str, data: bytes | bytearray | memoryview, *, sync: bool = True) -> None:
+    def write(self, name: str, data: Bytes, *, sync: bool = True) -> None:
         """Create or replace a file. Without `sync`, a local one may not survive a power cut."""
-        if self.is_local:
-            return _write_local(Path(self.path(name)), data, sync)
+        view = memoryview(data)
+        view = view.cast("B") if view.nbytes else memoryview(b"")
+        starts = range(0, len(view), UPLOAD_WINDOW)
+        self._patiently(lambda: self._write(name, (view[at : at + UPLOAD_WINDOW] for at in starts), sync))
+
+    def copy_from(self, source: Folder, name: str) -> None:
+        """Copy a file of any size, a piece at a time."""
 
         def attempt() -> None:
-            with self.filesystem.open_output_stream(self.path(name), compression=None) as file:
-                file.write(data)
+            with source.open(name) as file:
+                self._write(name, iter(lambda: file.read(UPLOAD_WINDOW), b""), sync=True)
 
-        return self._patiently(attempt)
+        self._patiently(attempt)
 
     def read_json(self, name: str) -> Any:
         """The file's value, or None where there is no such file."""
+
+        def attempt() -> Any:
+            # A stream, because on GCS a file that is replaced while it is open seems to be missing.
+            with self.filesystem.open_input_stream(self.path(name), compression=None) as file:
+                return orjson.loads(file.read())
+
         try:
-            return orjson.loads(self.read(name))
+            # On S3, a file that is replaced while it is open is cut to its old length.
+            for _ in range(0 if self.is_local else READING_TRIES):
+                with contextlib.suppress(orjson.JSONDecodeError):
+                    return self._patiently(attempt)
+            return self._patiently(attempt)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -171,14 +201,12 @@ class Folder:
 
     def names(self) -> list[str]:
         """The files and folders directly inside, sorted. A missing folder is empty."""
-        return sorted(info.base_name for info in self._list(recursive=False))
+        # Unless it is recursive, Arrow's listing of GCS leaves out folders that have no marker object.
+        return sorted({path.partition("/")[0] for path in self._list(recursive=self._is_gcs)})
 
     def sizes(self) -> dict[str, int]:
         """Every file at any depth, by relative path, sorted."""
-        start = len(self.path()) + 1
-        return dict(
-            sorted((info.path[start:], info.size) for info in self._list(recursive=True) if info.is_file)
-        )
+        return {path: info.size for path, info in sorted(self._list(recursive=True).items()) if info.is_file}
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -186,9 +214,32 @@ class Folder:
 
     def delete_all(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._patiently(lambda: self.filesystem.delete_dir(self.path()))
+            if self.exists():  # on GCS, a missing folder gives an error like any other
+                self._patiently(lambda: self.filesystem.delete_dir(self.path()))
 
-    def _list(self, recursive: bool) -> list[Any]:
+    @property
+    def _is_gcs(self) -> bool:
+        return self.uri.startswith(("gs://", "gcs://"))
+
+    def _write(self, name: str, pieces: Iterable[Bytes], sync: bool) -> None:
+        if self.is_local:
+            return _write_local(Path(self.path(name)), pieces, sync)
+        file = self.filesystem.open_output_stream(self.path(name), compression=None)
+        try:
+            for piece in pieces:
+                file.write(piece)
+                if len(piece) == UPLOAD_WINDOW:
+                    file.flush()
+        except BaseException:
+            # Arrow cannot abort an upload: closing it publishes the pieces so far.
+            with contextlib.suppress(OSError):
+                file.close()
+                self.filesystem.delete_file(self.path(name))
+            raise
+        return file.close()
+
+    def _list(self, recursive: bool) -> dict[str, Any]:
+        """By relative path."""
         from pyarrow.fs import FileSelector
 
         selector = FileSelector(self.path(), allow_not_found=True, recursive=recursive)
@@ -196,7 +247,8 @@ class Folder:
             # Arrow fails on a folder that it did not find at first and that exists by its second look.
             with contextlib.suppress(FileNotFoundError):
                 infos = self._patiently(lambda: self.filesystem.get_file_info(selector))
-                return [info for info in infos if not info.base_name.endswith(".partial")]
+                found = {info.path[len(self.path()) :].strip("/"): info for info in infos}
+                return {path: info for path, info in found.items() if path and not path.endswith(".partial")}
         raise FileNotFoundError(f"{self} cannot be listed.")
 
     def _patiently(self, call: Callable[[], T]) -> T:
@@ -210,12 +262,12 @@ class Folder:
             time.sleep(1)
 
 
-def _write_local(target: Path, data: bytes | bytearray | memoryview, sync: bool) -> None:
+def _write_local(target: Path, pieces: Iterable[Bytes], sync: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(pieces)
             if sync:
                 file.flush()
                 os.fsync(file.fileno())

@@ -10,6 +10,7 @@ START_RAY = (
     "tests/data/test_s3.py",
     "tests/k8s/test_cpu_overlay.py",
     "tests/test_install.py",
+    "tests/test_life_in_a_bucket.py",
 )
 
 

@@ -126,16 +126,8 @@ def find(run: Folder, step: int | None = None) -> Entry:
 
 def copy_into(submission: Submission, original: Entry) -> None:
     """Give a fork its own copy, which nothing that happens to the parent can break."""
-    from pyarrow.fs import copy_files
-
     copy = Entry.new(submission, 0, original.step)
     receipts = original.source().receipts
-    copy.folder.filesystem.create_dir(copy.folder.path())
     for name in map(shard_name, range(len(receipts))):
-        copy_files(
-            original.folder.path(name),
-            copy.folder.path(name),
-            source_filesystem=original.folder.filesystem,
-            destination_filesystem=copy.folder.filesystem,
-        )
+        copy.folder.copy_from(original.folder, name)
     copy.commit(submission, receipts)

@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
+import threading
 from unittest import mock
 
 import pytest
@@ -76,6 +78,54 @@ class S3Server:
         except OSError:
             return False
         return True
+
+
+class Relay:
+    """Stands before the server, notes each request's first line, and can hold or cut a connection."""
+
+    def __init__(self, server):
+        self.requests = []
+        self.before_request = lambda _line: None  # may wait, or raise OSError
+        self._target = ("127.0.0.1", int(server.env["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, server = self._listener.accept()[0], socket.create_connection(self._target)
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, target):
+        with source, contextlib.suppress(OSError):
+            try:
+                while data := source.recv(2**20):
+                    if line := re.match(rb"([A-Z]+ /\S*) HTTP/1.1\r\n", data):
+                        self.requests.append(line[1].decode())
+                        self.before_request(line[1].decode())
+                    target.sendall(data)
+            finally:
+                target.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def relayed(server):
+    """AWS_ENDPOINT_URL stays set, and must lose to AWS_ENDPOINT_URL_S3."""
+    with (
+        contextlib.closing(Relay(server)) as relay,
+        mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=relay.url),
+    ):
+        storage._filesystem.cache_clear()
+        try:
+            yield relay
+        finally:
+            storage._filesystem.cache_clear()
 
 
 @contextlib.contextmanager
