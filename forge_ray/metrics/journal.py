@@ -4,13 +4,16 @@ A segment is named after the records it holds, FIRST-END. Small ones are merged 
 so for a moment segments may overlap, and one that was listed may be gone.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from forge_ray.errors import BadInput, ForgeError
+from forge_ray.metrics.lines import printable
 from forge_ray.runs import Submission
 
 FORMAT_VERSION = 1
@@ -32,8 +35,12 @@ BOOKKEEPING = {
 }
 COUNTS = ("train/tokens", "cluster/world_size", "cluster/regroups", "cluster/slowest_rank")
 TYPES = BOOKKEEPING | dict.fromkeys(COUNTS, pa.int64())
+IN_EVERY_STEP = ("attempt", "number", "step", "time", "kept_sec", "train/tokens", "cluster/regroups")
 # Segments below each size are merged once they reach it together: a record is rewritten four times.
 MERGED_SIZES = (16, 256, 4096, 65536)
+# From a bucket, a segment of fewer records is fetched in one request, and a larger one by column.
+FETCHED_WHOLE = 4096
+_SEGMENT_NAME = re.compile(r"([0-9]{12})-([0-9]{12})\.parquet")
 
 
 class Segment(NamedTuple):
@@ -90,8 +97,8 @@ class Journal:
         raise ForgeError(f"{self._folder} has lost the segment that holds record {start}.")
 
     def _segments(self) -> list[Segment]:
-        names = [name.removesuffix(".parquet") for name in self._folder.names() if name.endswith(".parquet")]
-        found = [Segment(*map(int, name.split("-"))) for name in names]
+        matches = map(_SEGMENT_NAME.fullmatch, self._folder.names())  # copies leave files such as ._NAME
+        found = [Segment(int(match[1]), int(match[2])) for match in matches if match]
         cover: list[Segment] = []
         for segment in sorted(found, key=lambda each: (each.first, -each.end)):
             if not cover or segment.end > cover[-1].end:
@@ -101,26 +108,56 @@ class Journal:
     def _write(self, first: int, table: pa.Table) -> Segment:
         segment, sink = Segment(first, first + len(table)), pa.BufferOutputStream()
         table = table.replace_schema_metadata({"format_version": str(FORMAT_VERSION)})
-        pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
+        options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+        pq.write_table(table, sink, compression="zstd", **options)
         self._folder.write(segment.name, memoryview(sink.getvalue()))
         return segment
 
     def _read(self, segment: Segment, columns: Collection[str] | None = None) -> pa.Table:
-        try:
-            with self._folder.open(segment.name) as source:
-                file = pq.ParquetFile(source, pre_buffer=True)
-                schema = file.schema_arrow
-                if int(schema.metadata[b"format_version"]) > FORMAT_VERSION:
-                    raise BadInput(f"{self._folder} was written by a newer forge-ray. Upgrade to open it.")
-                wanted = [name for name in schema.names if columns is None or name in (*columns, "time")]
-                # Column names with dots would be taken for paths, so those are picked after reading.
-                is_plain = not any("." in name for name in wanted)
-                table = file.read(wanted if is_plain else None, use_threads=False).select(wanted)
-        except pa.ArrowInvalid as error:
-            raise ForgeError(f"{self._folder}/{segment.name} is damaged: {error}") from None
-        for name in {*(columns or ()), *(() if columns else BOOKKEEPING)} - {*wanted, "submission"}:
-            table = table.append_column(name, pa.nulls(len(table), column_type(name)))
+        count = segment.end - segment.first
+        whole = pa.BufferReader(self._folder.read(segment.name)) if count < FETCHED_WHOLE else None
+        with self._folder.open(segment.name) if whole is None else whole as source:
+            try:
+                return self._parse(source, count, columns)
+            except (pa.ArrowException, ValueError, OSError) as error:
+                if isinstance(error, OSError) and whole is None and not self._folder.is_local:
+                    raise  # Arrow has one error for bad bytes and for a bucket's outage
+                reason = printable(str(error)[:200]).replace("\n", " ")
+                raise ForgeError(f"{self._folder}/{segment.name} is damaged: {reason}") from None
+
+    def _parse(self, source: pa.NativeFile, count: int, columns: Collection[str] | None) -> pa.Table:
+        file = pq.ParquetFile(source, pre_buffer=True, page_checksum_verification=True)
+        schema = file.schema_arrow
+        if int((schema.metadata or {}).get(b"format_version", b"absent")) > FORMAT_VERSION:
+            raise BadInput(f"{self._folder} was written by a newer forge-ray. Upgrade to open it.")
+        names = set(schema.names)
+        is_typed = all(field.type == column_type(field.name) for field in schema)
+        if not is_typed or len(names) < len(schema) or "time" not in names:
+            raise ValueError("its columns are not a journal's")
+        if sum(file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)) != count:
+            raise ValueError(f"it should hold {count} records")
+        wanted = [name for name in schema.names if columns is None or name in (*columns, "time")]
+        # Column names with dots would be taken for paths, so those are picked after reading.
+        is_plain = not any("." in name for name in wanted)
+        table = file.read(wanted if is_plain else None, use_threads=False).select(wanted)
+        if len(table) != count:
+            raise ValueError(f"it should hold {count} records")
+        for name in {*(columns or BOOKKEEPING)} - {*wanted, "submission"}:
+            table = table.append_column(name, pa.nulls(count, column_type(name)))
+        _check_records(table)
         return table
+
+
+def _check_records(table: pa.Table) -> None:
+    names = table.column_names
+    if "seconds" in names:
+        steps = table.select([name for name in names if name in IN_EVERY_STEP])
+        if any(column.null_count for column in steps.filter(table["seconds"].is_valid()).columns):
+            raise ValueError("a step is incomplete")
+    for text in table["event"].drop_null().to_pylist() if "event" in names else ():
+        event = orjson.loads(text)
+        if not (isinstance(event, dict) and event.keys() >= {"id", "time", "kind", "message"}):
+            raise ValueError("an event is incomplete")
 
 
 def column_type(name: str) -> pa.DataType:

@@ -1,10 +1,14 @@
+import io
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from forge_ray.errors import BadInput, ForgeError
 from forge_ray.metrics import journal
 from forge_ray.metrics.journal import Journal
+from forge_ray.metrics.recover import recover
 from forge_ray.storage import Folder
 from tests.support.watching import submit
 
@@ -67,3 +71,53 @@ def test_newer_damaged_and_lost_segments_are_named(tmp_path, monkeypatch):
     folder.delete(folder.names()[0])
     with pytest.raises(ForgeError, match="lost the segment"):
         list(writer.tables())
+
+
+def test_files_that_a_copy_left_beside_the_segments_are_passed_over(tmp_path):
+    submission = submit(tmp_path)
+    fill(Journal(submission), 0, 1)
+    folder = submission.folder / "journal"
+    for name in (f"._{folder.names()[0]}", "000000000000-000000000001 (copy).parquet", "mine.parquet"):
+        folder.write(name, b"other")
+    assert steps(Journal(submission).tables()) == [0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "metadata"),
+    [
+        (
+            {"time": [0.0], "seconds": [1.0], "step": [1]},
+            {"format_version": "1"},
+        ),  # a step without its totals
+        ({"time": [0.0]}, None),
+        ({"time": [0.0]}, {"format_version": "x"}),
+        ({"time": ["noon"]}, {"format_version": "1"}),
+        ({"time": [0.0, 1.0]}, {"format_version": "1"}),
+        ({"time": [0.0], "event": ["{"]}, {"format_version": "1"}),
+        ({"time": [0.0], "event": ["{}"]}, {"format_version": "1"}),
+    ],
+)
+def test_sound_parquet_that_is_no_segment_is_named(tmp_path, columns, metadata):
+    submission, sink = submit(tmp_path), io.BytesIO()
+    pq.write_table(pa.table(columns, metadata=metadata), sink)
+    (submission.folder / "journal").write(journal.Segment(0, 1).name, sink.getvalue())
+    with pytest.raises(ForgeError, match="is damaged"):
+        recover(submission)
+
+
+def test_a_flipped_bit_never_changes_a_value(tmp_path):
+    submission, chance = submit(tmp_path), random.Random(0)
+    folder, times = submission.folder / "journal", [chance.random() for _ in range(50)]
+    Journal(submission).append([{"time": time} for time in times])
+    [name] = folder.names()
+    sound, outcomes = folder.read(name), set()
+    for at in range(len(sound)):
+        folder.write(
+            name, sound[:at] + bytes([sound[at] ^ 1 << chance.randrange(8)]) + sound[at + 1 :], sync=False
+        )
+        try:
+            [table] = Journal(submission).tables()
+            outcomes.add(table["time"].to_pylist() == times)
+        except ForgeError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
