@@ -1,6 +1,7 @@
 """The ways a driver learns that it should stop: `forge-ray stop`, a signal, or a newer job."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -11,9 +12,16 @@ from forge_ray.errors import Interrupted
 from forge_ray.runs import Submission
 
 POLL_SECONDS = 0.5
+BUCKET_POLL_SECONDS = 3.0  # each request is billed
 POLLS_PER_LISTING = 10
-# Of the 3 s between `ray job stop`'s signal and its kill, this much goes to saving.
-SAVE_ON_TERM_SECONDS = 1.0
+# Of the time between `ray job stop`'s signal and its kill, this much is kept back from saving.
+CLOSING_SECONDS = 2
+
+
+def save_on_term_seconds() -> float:
+    """Ray reads this variable from the head's environment, which the driver inherits."""
+    wait = os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", "").strip()
+    return max(1, (float(wait) if wait.isdecimal() else 3) - CLOSING_SECONDS)
 
 
 class StopRequests:
@@ -49,7 +57,7 @@ class StopRequests:
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if self._deadline is None and (number == signal.SIGTERM or self.was_signalled):
-            self._deadline = time.monotonic() + (SAVE_ON_TERM_SECONDS if number == signal.SIGTERM else 0)
+            self._deadline = time.monotonic() + (save_on_term_seconds() if number == signal.SIGTERM else 0)
         elif number == signal.SIGINT and self._deadline is not None:
             raise KeyboardInterrupt
         elif number == signal.SIGINT:
@@ -57,8 +65,8 @@ class StopRequests:
         self.was_signalled = True
 
     def _watch_storage(self) -> None:
-        polls = 0
-        while not self._done.wait(POLL_SECONDS):
+        polls, pause = 0, POLL_SECONDS if self._submission.run.is_local else BUCKET_POLL_SECONDS
+        while not self._done.wait(pause):
             polls += 1
             with contextlib.suppress(OSError):
                 self._was_asked = self._was_asked or self._submission.stop_requested()

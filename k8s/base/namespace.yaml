@@ -1,3 +1,4 @@
+# Apply this once, by itself. Deleting it deletes the volumes with your runs and MLflow's database.
 apiVersion: v1
 kind: Namespace
 metadata:

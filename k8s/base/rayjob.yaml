@@ -64,6 +64,8 @@ spec:
                 - {name: FORGE_RAY_GPU_WORKERS, value: "1"}
                 # Ray turns SIGTERM into a drain of this length. Keep it just under the grace period.
                 - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
+                # Deleting the RayJob stops the job first, and Ray's default would kill it 3 s later, unsaved.
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "110"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
               envFrom:

@@ -18,6 +18,10 @@ def build(folder):
     return list(yaml.safe_load_all(done.stdout))
 
 
+def applied_once(file):
+    return yaml.safe_load((K8S / file).read_text())
+
+
 def monitoring():
     return [
         *build("monitoring"),

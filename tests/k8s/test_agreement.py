@@ -5,6 +5,9 @@ import json
 import re
 import runpy
 import shlex
+import shutil
+import subprocess
+import zipfile
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,11 +17,12 @@ import forge_ray
 from forge_ray.checkpoint.shelf import placement
 from forge_ray.cluster.connect import SUPPORTED_RAY
 from forge_ray.cluster.keeper import STORE_SHARE
+from forge_ray.commands.stop_requests import save_on_term_seconds
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.engine.machine import GIB, staging_bytes, state_bytes
 from forge_ray.model.shape import resolve_model
-from tests.k8s.rendered import K8S, OVERLAYS, Overlay, monitoring
-from tests.support.servers import CHECKOUT
+from tests.k8s.rendered import K8S, OVERLAYS, Overlay, applied_once, monitoring
+from tests.support.servers import CHECKOUT, program
 
 DOCKERFILE = (CHECKOUT / "Dockerfile").read_text()
 LLAMA_3_VOCABULARY = 128_256
@@ -108,6 +112,39 @@ def test_a_drain_ends_just_inside_the_grace_period(overlay):
         assert not {"command", "args", "lifecycle"} & set(overlay.container(role))
 
 
+def test_a_deleted_job_has_most_of_the_grace_period_to_save(overlay, monkeypatch):
+    monkeypatch.delenv("RAY_JOB_STOP_WAIT_TIME_S", raising=False)
+    assert save_on_term_seconds() == 1
+    monkeypatch.setenv("RAY_JOB_STOP_WAIT_TIME_S", overlay.env("head")["RAY_JOB_STOP_WAIT_TIME_S"])
+    assert 100 < save_on_term_seconds() < overlay.pods["head"]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_manual_installs_an_operator_that_waits_for_a_lost_head():
+    (setting,) = applied_once("once/operator-values.yaml")["env"]
+    assert setting["name"] == "RAYJOB_STATUS_CHECK_TIMEOUT_SECONDS" and int(setting["value"]) >= 3600
+    assert "--values k8s/once/operator-values.yaml" in (CHECKOUT / "docs/kubernetes.md").read_text()
+
+
+@pytest.mark.parametrize("rules", [".gitignore", ".rayignore"])
+def test_credentials_and_corpora_stay_out_of_git_and_of_rays_upload(tmp_path, rules):
+    from ray._private.runtime_env.packaging import create_package
+
+    folder = tmp_path / "checkout"
+    for name in ("storage.env", "k8s/trackers.env", ".env", "corpus/a.jsonl", "dataset/a", "jobs/tiny.py"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    shutil.copy(CHECKOUT / rules, folder)
+    create_package(str(folder), tmp_path / "upload.zip", include_gitignore=True)
+    with zipfile.ZipFile(tmp_path / "upload.zip") as upload:
+        assert {name for name in upload.namelist() if not name.endswith("/")} == {rules, "jobs/tiny.py"}
+    if rules == ".gitignore":
+        subprocess.run([program("git"), "init", "--quiet"], cwd=folder, check=True)
+        seen = subprocess.check_output(
+            ["git", "ls-files", "--others", "--exclude-standard"], cwd=folder, text=True
+        )
+        assert seen.split() == [rules, "jobs/tiny.py"]
+
+
 def test_only_gpu_workers_run_on_spot_nodes(overlay):
     assert overlay.start_options("head")["num_cpus"] == 0
     for role in {"head", "submitter"} & set(overlay.pods):
@@ -147,9 +184,10 @@ def test_the_run_is_stored_where_every_pod_and_every_retry_finds_it(with_job):
     job = job_of(with_job)
     assert job.cluster.max_workers == with_job.groups["worker"]["maxReplicas"]
     if job.run.storage.startswith("s3://"):
-        assert not with_job.all("PersistentVolumeClaim")
+        assert not any("volumes" in with_job.pods[role]["spec"] for role in with_job.groups)
         return
-    (claim,) = with_job.all("PersistentVolumeClaim")
+    claim = applied_once("once/volume.yaml")
+    assert claim["metadata"] == applied_once("once/volume-one-node.yaml")["metadata"]
     for role in with_job.groups:
         (mount,), (volume,) = with_job.container(role)["volumeMounts"], with_job.pods[role]["spec"]["volumes"]
         assert job.run.storage.startswith(f"{mount['mountPath']}/")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.k8s.rendered import OVERLAYS, Overlay, build, monitoring
+from tests.k8s.rendered import K8S, OVERLAYS, Overlay, applied_once, monitoring
 from tests.support.servers import free_port, missing, program, running, wait_for
 
 
@@ -67,7 +67,7 @@ def server(tmp_path_factory):
                 (gzip.decompress(crd.read_bytes()) if crd.suffix == ".gz" else crd.read_bytes()).decode()
             )
         wait_for(lambda: server.kubectl("get", "rayjobs,rayclusters").returncode == 0, "the CRDs")
-        server.apply(json.dumps(next(each for each in build("base") if each["kind"] == "Namespace")))
+        server.apply(json.dumps(applied_once("base/namespace.yaml")))
         yield server
 
 
@@ -92,9 +92,20 @@ def pods_of(overlay):
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_an_overlay_is_accepted_and_its_pods_are_restricted(server, name):
     overlay = Overlay(name)
-    namespace, *objects = overlay.objects
-    assert namespace in build("base")  # which the server holds already
-    assert server.complaints(objects + pods_of(overlay)) == ""
+    assert server.complaints(overlay.objects + pods_of(overlay)) == ""
+
+
+def test_deleting_an_overlay_leaves_the_namespace_and_the_volume(server):
+    assert server.complaints([applied_once("once/volume-one-node.yaml")]) == ""
+    server.apply(json.dumps(applied_once("once/volume.yaml")))
+    for name in OVERLAYS:
+        for verb in (["apply"], ["delete", "--wait=false"]):
+            done = server.kubectl(*verb, "-k", K8S / "overlays" / name)
+            assert done.returncode == 0, done.stderr
+    kept = server.kubectl("get", "-n", "forge-ray", "namespace/forge-ray", "pvc/shared", "-o", "json")
+    assert ["deletionTimestamp" in each["metadata"] for each in json.loads(kept.stdout)["items"]] == [
+        False
+    ] * 2
 
 
 def test_the_dashboard_is_accepted(server):

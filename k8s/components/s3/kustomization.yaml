@@ -2,11 +2,6 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - patch: |
-      apiVersion: v1
-      kind: PersistentVolumeClaim
-      metadata: {name: shared, namespace: forge-ray}
-      $patch: delete
   - target: {kind: RayJob}
     patch: |
       - {op: remove, path: /spec/rayClusterSpec/headGroupSpec/template/spec/volumes}

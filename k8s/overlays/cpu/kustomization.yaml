@@ -8,8 +8,3 @@ images:
 patches:
   - target: {kind: RayJob}
     path: small.yaml
-  # All that kind's storage offers. Pods on one node can still share it.
-  - target: {kind: PersistentVolumeClaim}
-    patch: |
-      - {op: replace, path: /spec/accessModes, value: [ReadWriteOnce]}
-      - {op: replace, path: /spec/resources/requests/storage, value: 1Gi}
