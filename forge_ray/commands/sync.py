@@ -1,6 +1,5 @@
 """forge-ray sync: feed the trackers from the journal, after the fact."""
 
-import os
 import time
 
 from forge_ray import runs
@@ -15,12 +14,12 @@ from forge_ray.storage import Folder
 def sync(run: Folder, assignments: list[str], timeout: float) -> None:
     submission = runs.latest_submission(run)
     state = submission.state()
+    # A lease that has lapsed by this machine's clock may be a live job's.
+    if state == "interrupted" and not submission.ending():
+        state = "running" if runs.is_alive(submission) else (submission.ending() or {}).get("state", state)
     settings = _settings(submission, assignments, state)
-    # A shell without the job's environment would otherwise fill the embedded store instead of the server.
-    if (server := read_state(run, "MLflow").get("destination", "")).startswith(("http", "databricks")):
-        os.environ.setdefault("MLFLOW_TRACKING_URI", server)
     for name in enabled(settings):  # only what this call achieves counts
-        write_state(run, name, read_state(run, name) | {"closed": None, "error": ""})
+        write_state(run, name, read_state(run, name) | {"closed": None, "error": "", "needs_cure": False})
     trackers = TrackerProcess(submission, print, settings)
     try:
         trackers.end(state)

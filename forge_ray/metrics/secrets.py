@@ -8,6 +8,7 @@ import orjson
 
 SECRET_NAME = re.compile(r"(KEY|KEY_ID|TOKEN|SECRET|PASSWORD)$")
 URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+URL_PASSWORD = re.compile(r"([?&;](?:password|pwd|token)=)[^&;\s]+", re.IGNORECASE)
 # Shorter values are as likely to be ordinary words, which must stay readable.
 SHORTEST_SECRET = 8
 
@@ -16,7 +17,7 @@ def redact(text: str) -> str:
     for name, value in os.environ.items():
         if len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
             text = text.replace(value, "***")
-    return URL_LOGIN.sub("", text)
+    return URL_PASSWORD.sub(r"\1***", URL_LOGIN.sub("", text))
 
 
 def plain_json(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -121,11 +120,10 @@ def test_servers_that_are_down_and_hang_end_up_with_every_step_once(
     assert PASSWORD.encode() not in everything
     assert WANDB_KEY.encode() not in everything
 
-    # Where sync has forgotten how far it came, and the shell does not name the server.
+    # A state as the first release wrote it, less its cursor, and a shell that does not name the server.
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     state = second.run / "trackers"
-    state.write_json("mlflow.json", state.read_json("mlflow.json") | {"cursors": {}})
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    state.write_json("mlflow.json", {"name": "MLflow", "destination": mlflow_server.url})
     sync(second.run, [], 120)
     hold(60)
 

@@ -81,6 +81,8 @@ class WandbServer:
             "WANDB_MODE": "online",
         }
         self.run_ids, self.config, self.summary, self.exit_codes, self.bodies = set(), {}, {}, [], []
+        self.created = {}  # what the client last said of its run
+        self.refusal = None  # a status and a message, for each attempt to create a run
         self._lines = {}  # by offset, as the real service keeps a file
         self._awake = threading.Event()
         self._server = None
@@ -103,9 +105,13 @@ class WandbServer:
                 body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
                 outer.bodies.append(body)
                 answer = outer._stream if self.path.endswith("file_stream") else outer._graphql
-                reply = json.dumps(answer(json.loads(body)) if self.command == "POST" else {}).encode()
+                status, message = (b"upsertBucket" in body and outer.refusal) or (200, None)
+                reply = {"errors": [{"message": message}]}
+                if not message:
+                    reply = answer(json.loads(body)) if self.command == "POST" else {}
+                reply = json.dumps(reply).encode()
                 with contextlib.suppress(OSError):
-                    self.send_response(200)
+                    self.send_response(status)
                     self.send_header("Content-Length", str(len(reply)))
                     self.end_headers()
                     self.wfile.write(reply)
@@ -148,9 +154,10 @@ class WandbServer:
 
     def _graphql(self, body):
         query, variables = body["query"], body.get("variables") or {}
-        project = {"name": "forge-ray", "entity": {"name": "team"}}
+        project = {"name": variables.get("project") or "forge-ray", "entity": {"name": "team"}}
         if "upsertBucket" in query:
             self.run_ids.add(variables["name"])
+            self.created |= {name: value for name, value in variables.items() if value}
             self.config = json.loads(variables.get("config") or "{}") or self.config
             bucket = {"id": "1", "name": variables["name"], "displayName": "run", "project": project}
             return {"data": {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(self._lines)}}}}

@@ -1,6 +1,7 @@
 """What a tracker is given, and what it must do."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ from forge_ray import runs
 from forge_ray.config import Metrics
 from forge_ray.config import Run as RunSettings
 from forge_ray.metrics.reports import Event
+from forge_ray.metrics.secrets import redact
 from forge_ray.storage import Folder
+
+DEFAULT_PROJECT = "forge-ray"
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class RunInfo:
         return (
             Path(self.folder.uri).parent if self.folder.is_local else Path(Folder(RunSettings().storage).uri)
         )
+
+    def unset_among(self, names: Iterable[str]) -> list[str]:
+        """Of the names that a tracker holds, our settings that no longer have a value."""
+        sections = {name.partition(".")[0] for name in self.config if "." in name}
+        return [name for name in names if name not in self.config and name.partition(".")[0] in sections]
 
 
 def run_info(submission: runs.Submission, settings: Metrics | None = None) -> RunInfo:
@@ -62,8 +71,17 @@ class Opened(NamedTuple):
 class Tracker:
     """Write `log`; the rest is optional. Any call may block or raise: it is made again after a new `open`."""
 
+    # Stored with the run, so that a later job or `sync` finds the same place from another shell.
+    remembered: dict[str, str]
+
     def __init__(self, run: RunInfo) -> None:
         self.run = run
+
+    def choose(self, key: str, *given: str | None) -> str | None:
+        """The first value that is given, or else the one that was chosen last time."""
+        if value := next(filter(None, given), None):
+            self.remembered[key] = redact(value)
+        return value or self.remembered.get(key)
 
     def destination(self) -> str:
         """Where the run goes, for messages. Must not wait."""

@@ -18,17 +18,20 @@ from forge_ray.metrics.trackers.states import enabled
 from forge_ray.storage import Folder
 
 POLL_SECONDS = 2.0
+BUCKET_POLL_SECONDS = 15.0  # each request is billed
 LONGEST_RETRY_SECONDS = 30.0
+CURE_SECONDS = 600.0  # between looks at whether the user has mended a lasting error
 LAST_TRIES = 2
 ORPHAN_SECONDS = 8.0  # less than a lease, so that the next submission has the trackers to itself
 
 
 def follow(name: str, run: RunInfo, ending: Future[runs.State], say: Callable[[str], None]) -> None:
-    follower, pause = Follower(name, run, say), POLL_SECONDS
+    usual = POLL_SECONDS if run.folder.is_local else BUCKET_POLL_SECONDS
+    follower, pause = Follower(name, run, say), usual
     while not ending.done():
-        pause = POLL_SECONDS if follower.catch_up() else min(2 * pause, LONGEST_RETRY_SECONDS)
+        pause = usual if follower.catch_up() else min(2 * pause, LONGEST_RETRY_SECONDS)
         with contextlib.suppress(TimeoutError):
-            ending.result(pause)
+            ending.result(CURE_SECONDS if follower.needs_cure else pause)
     any(follower.catch_up(ending.result()) for _ in range(LAST_TRIES))
 
 

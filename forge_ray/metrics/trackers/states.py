@@ -21,7 +21,10 @@ def enabled(settings: Metrics) -> list[str]:
 
 
 def read_state(run: Folder, name: str) -> dict[str, Any]:
-    return {"name": name} | read_versioned(run / "trackers", _file(name))
+    stored = read_versioned(run / "trackers", _file(name))
+    server = stored.get("destination", "")  # all that the first release remembered
+    remembered = {"server": server} if server.startswith(("http", "databricks")) else {}
+    return {"name": name, "remembered": remembered} | stored
 
 
 def write_state(run: Folder, name: str, state: dict[str, Any]) -> None:
@@ -31,7 +34,7 @@ def write_state(run: Folder, name: str, state: dict[str, Any]) -> None:
 def overview(
     submission: runs.Submission, state: runs.State, settings: Metrics | None = None
 ) -> list[dict[str, Any]]:
-    """name, link, hint, step, error, complete and behind, for each tracker that is on or has been synced."""
+    """name, link, hint, step, error, needs_cure, complete and behind, for trackers that are on or synced."""
     folder = submission.run / "trackers"
     stored = [read_versioned(folder, file) for file in folder.names() if file.endswith(".json")]
     switched_on = enabled(settings or Metrics.model_validate(submission.record()["config"]["metrics"]))
@@ -44,7 +47,7 @@ def overview(
         is_behind = bool(each.get("error")) if state == "running" else not is_complete
         rows.append(
             {"name": name, "step": each.get("step", 0), "complete": is_complete}
-            | {"behind": is_behind and name in switched_on}
+            | {"behind": is_behind and name in switched_on, "needs_cure": each.get("needs_cure", False)}
             | {key: each.get(key, "") for key in ("link", "hint", "error")}
         )
     return rows
@@ -53,7 +56,10 @@ def overview(
 def overview_lines(run: Folder, trackers: list[dict[str, Any]], state: runs.State) -> list[str]:
     lines = []
     for each in trackers:
-        if each["behind"]:
+        if each["behind"] and each["needs_cure"]:
+            then = "" if state == "running" else f" Then run: {sync_command(run)}"
+            lines.append(f"{each['name']} is behind: {each['error']}{then}")
+        elif each["behind"]:
             reason = f" ({each['error']})" if each["error"] else ""
             fix = "It retries by itself." if state == "running" else f"Catch up with: {sync_command(run)}"
             lines.append(f"{each['name']} is behind{reason}. {fix}")
