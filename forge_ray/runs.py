@@ -9,7 +9,10 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
+
+import orjson
 
 from forge_ray.config import Job
 from forge_ray.errors import BadInput
@@ -18,8 +21,10 @@ from forge_ray.storage import Folder
 FORMAT_VERSION = 1
 RENEW_SECONDS = 2.0
 LEASE_SECONDS = 12.0
-# Nodes' clocks may differ, so only a lease this old is taken as dead without watching it.
-SURELY_DEAD_SECONDS = 300.0
+# Clocks may differ by any amount, so even a lease this old is watched, but only for a few renewals.
+LONG_DEAD_SECONDS = 300.0
+LONG_DEAD_RENEWALS = 2.5
+LEASE_BYTES = 200
 
 Ending = Literal["finished", "stopped", "interrupted", "failed"]
 State = Literal["running"] | Ending
@@ -55,8 +60,15 @@ class Submission:
         """state, time and reason, once the submission has ended in good order."""
         return self.folder.read_json("end.json")
 
+    def lease(self) -> dict[str, Any]:
+        """time, and error while the job's storage takes no new file."""
+        with contextlib.suppress(ValueError):  # a power cut may leave it empty
+            if lease := self.folder.read_json("lease.json"):
+                return lease
+        return {"time": self.record()["time"]}
+
     def last_renewal(self) -> float:
-        return (self.folder.read_json("lease.json") or self.record())["time"]
+        return self.lease()["time"]
 
     def state(self) -> State:
         if ending := self.ending():
@@ -64,13 +76,14 @@ class Submission:
         return "running" if time.time() - self.last_renewal() < LEASE_SECONDS else "interrupted"
 
     def is_superseded(self) -> bool:
-        return any(later.id > self.id for later in submissions(self.run))
+        folder = self.run / "submissions"
+        return any(name > self.id and folder.exists(f"{name}/submission.json") for name in folder.names())
 
     def request_stop(self) -> None:
         self.folder.write_json("stop.json", {"time": time.time()})
 
     def stop_requested(self) -> bool:
-        return self.folder.exists("stop.json")
+        return self.folder.read_json("stop.json") is not None  # one request, where `exists` takes several
 
     def end(self, state: Ending, reason: str = "") -> None:
         self.folder.write_json("end.json", {"state": state, "time": time.time(), "reason": reason})
@@ -81,14 +94,27 @@ class Submission:
 
         def renew() -> None:
             while not done.wait(RENEW_SECONDS):
-                with contextlib.suppress(OSError):  # a storage outage must not end the run
-                    self.folder.write_json("lease.json", {"time": time.time()}, sync=False)
+                self._renew()
 
+        self._renew()
         threading.Thread(target=renew, name="lease", daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+    def _renew(self) -> None:
+        """Never raises, because a storage outage must not end the run."""
+        try:
+            self.folder.write("lease.json", _lease_bytes(), sync=False)
+        except OSError as error:
+            if self.folder.is_local:  # a full disk has no room for a new file, but lets one be overwritten
+                with contextlib.suppress(OSError), Path(self.folder.path("lease.json")).open("r+b") as file:
+                    file.write(_lease_bytes(error=str(error.strerror)[:80]))
+
+
+def _lease_bytes(**fields: str) -> bytes:
+    return orjson.dumps({"time": time.time(), **fields}).ljust(LEASE_BYTES)
 
 
 def submissions(run: Folder) -> list[Submission]:
@@ -143,9 +169,8 @@ def fork_command(parent: str, name: str, changes: list[str]) -> str:
 def is_alive(submission: Submission) -> bool:
     """Waits for its next renewal, its ending, or the end of its lease."""
     seen = submission.last_renewal()
-    if time.time() - seen > SURELY_DEAD_SECONDS:
-        return False
-    deadline = time.monotonic() + LEASE_SECONDS
+    is_old = time.time() - seen > LONG_DEAD_SECONDS
+    deadline = time.monotonic() + (LONG_DEAD_RENEWALS * RENEW_SECONDS if is_old else LEASE_SECONDS)
     while not submission.ending() and time.monotonic() < deadline:
         if submission.last_renewal() != seen:
             return True

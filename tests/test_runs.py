@@ -1,9 +1,15 @@
+import errno
+import time
+
 import pytest
 
-from forge_ray import runs
+from forge_ray import runs, storage
+from forge_ray.commands.status import status
 from forge_ray.commands.stop import stop
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
+from tests.support.servers import wait_for
+from tests.support.watching import submit
 
 
 @pytest.fixture
@@ -47,3 +53,27 @@ def test_stop_asks_even_a_job_whose_lease_has_lapsed(run, monkeypatch, capsys):
     stop(run)
     assert submission.stop_requested()
     assert "The run is interrupted" in capsys.readouterr().out
+
+
+def test_a_live_run_whose_disk_is_full_reads_as_running_and_says_why(tmp_path, monkeypatch):
+    def disk_is_full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(runs, "RENEW_SECONDS", 0.01)
+    submission = submit(tmp_path)
+    with submission.renewing():
+        monkeypatch.setattr(storage, "_write_local", disk_is_full)
+        full_since = time.time()
+        wait_for(lambda: "error" in submission.lease(), "a renewal on the full disk")
+        assert submission.last_renewal() > full_since
+        found = status(submission.run)
+    assert found["state"] == "running"
+    assert found["reason"].endswith("out of date: No space left on device")
+    monkeypatch.setattr(runs, "LEASE_SECONDS", 0)
+    assert "the job has ended, or cannot write" in status(submission.run)["reason"]
+
+
+def test_a_lease_that_a_power_cut_left_empty_stops_no_resume(run, monkeypatch):
+    runs.submit(run, {}).folder.write("lease.json", b"")
+    monkeypatch.setattr(runs, "LEASE_SECONDS", 0)
+    assert runs.submit(run, {}).number == 2

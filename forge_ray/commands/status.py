@@ -40,7 +40,7 @@ def status(run: Folder) -> dict[str, Any]:
         "name": record["config"]["run"]["name"],
         "run": run.uri,
         "state": state,
-        "reason": (submission.ending() or {}).get("reason", ""),
+        "reason": _reason(submission, state),
         "step": summary["step"],
         "steps": planned,
         "last_step_time": summary["step_time"],
@@ -52,6 +52,18 @@ def status(run: Folder) -> dict[str, Any]:
         "trackers": overview(submission, state),
         "events": summary["events"],
     }
+
+
+def _reason(submission: runs.Submission, state: runs.State) -> str:
+    if ending := submission.ending():
+        return ending.get("reason", "")
+    lease = submission.lease()
+    if state != "running":
+        silence = lines.duration(max(0, time.time() - lease["time"]))
+        return f"no sign of life for {silence}: the job has ended, or cannot write to its storage"
+    if "error" in lease:
+        return f"it cannot save, and the figures here are out of date: {lease['error']}"
+    return ""
 
 
 def status_text(found: dict[str, Any]) -> str:

@@ -29,6 +29,7 @@ from forge_ray.runs import Submission
 
 TICK_SECONDS = 0.1
 WRITE_SECONDS = 1.0
+BUCKET_WRITE_SECONDS = 10.0  # each request is billed; events and checkpoints do not wait for it
 MOST_UNWRITTEN = 100_000
 RECENT_EVENTS = 20
 
@@ -185,8 +186,9 @@ class Collector:
     def _keep_writing(self) -> None:
         journal, failing = Journal(self._submission), False
         summarised, summary_due = None, 0.0
+        pause = WRITE_SECONDS if self._submission.run.is_local else BUCKET_WRITE_SECONDS
         while not self._closed.is_set():
-            is_urgent = self._write_now.wait(WRITE_SECONDS)
+            is_urgent = self._write_now.wait(0 if failing else pause)
             self._write_now.clear()
             closing = self._closing.is_set()
             try:

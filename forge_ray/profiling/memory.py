@@ -22,7 +22,9 @@ def default_device() -> torch.device:
 def get_memory_stats(device: torch.device | None = None) -> dict[str, float]:
     """By metric name. A CPU has only host/rss_gb. Does not wait for the device."""
     device = device or default_device()
-    stats = {"host/rss_gb": psutil.Process().memory_info().rss / GIB}
+    host = psutil.Process().memory_info()
+    # Shared pages, such as libraries and Ray's object store, would count once for every rank on the node.
+    stats = {"host/rss_gb": (host.rss - getattr(host, "shared", 0)) / GIB}
     if device.type != "cuda":
         return stats
     allocator = torch.cuda.memory_stats(device)

@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from html.parser import HTMLParser
+from statistics import fmean
 
 import pytest
 
@@ -15,7 +16,7 @@ from forge_ray.errors import BadInput
 from forge_ray.metrics.reports import Batch
 from tests.support.jobs import forge_ray, json_lines
 from tests.support.servers import wait_for
-from tests.support.watching import simulated, submit, worker
+from tests.support.watching import loss_at, simulated, submit, worker
 
 MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
 
@@ -117,3 +118,25 @@ def test_a_run_with_little_to_show_has_a_report(tmp_path, changes):
     page = Page(tmp_path / "run/report.html")
     assert "failed" in page.texts
     assert "nan" not in str([attributes.get("d") for _, attributes in page.tags])
+
+
+def test_the_report_counts_each_restart_that_was_not_orderly_once(tmp_path):
+    def tile(title):
+        report(simulation.run, tmp_path / "page.html")
+        texts = list(filter(None, Page(tmp_path / "page.html").texts))
+        return texts[texts.index(title) + 1]
+
+    with simulated(tmp_path, "interrupted") as simulation:
+        simulation.train(range(1, 11))
+        simulation.train(range(6, 11), attempt=1)  # as an own loop restarts
+        assert tile("Faults") == "1"
+        simulation.event("regroup", step=10, attempt=2)
+        simulation.train(range(11, 16), attempt=2)
+        simulation.event("fault")
+        simulation.train(range(16, 21), attempt=3)
+        assert tile("Faults") == "2"
+    for first in (21, 31):
+        with simulated(tmp_path, "stopped", now=simulation.now + 60) as simulation:
+            simulation.train(range(first, first + 10))
+    assert tile("Faults") == "3"
+    assert tile("Smoothed loss") == f"{fmean(map(loss_at, range(31, 41))):.3f}"

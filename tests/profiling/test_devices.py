@@ -1,6 +1,7 @@
 """NVML and CUDA's allocator are faked, except in the tests marked gpu."""
 
 import json
+import mmap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,3 +111,13 @@ def test_a_real_card_is_measured_timed_and_snapshotted(tmp_path):
     assert reading["gpu/used_gb"] >= reading["gpu/reserved_gb"] >= reading["gpu/allocated_gb"] >= 1
     snapshot = json.loads(Path(save_allocator_snapshot(Folder(tmp_path), 0)).read_text())
     assert max(segment["total_size"] for segment in snapshot["segments"]) >= len(held)
+
+
+def test_host_memory_leaves_out_shared_pages():
+    def growth(flags):
+        before = get_memory_stats(torch.device("cpu"))["host/rss_gb"]
+        with mmap.mmap(-1, 2**27, flags) as pages:
+            pages[:: mmap.PAGESIZE] = bytes(2**27 // mmap.PAGESIZE)
+            return get_memory_stats(torch.device("cpu"))["host/rss_gb"] - before
+
+    assert [growth(mmap.MAP_SHARED), growth(mmap.MAP_PRIVATE)] == pytest.approx([0, 1 / 8], abs=0.04)

@@ -67,7 +67,7 @@ def render(run: Folder, status: dict[str, Any]) -> str:
     return pages.get_template("page.html").render(
         status=status,
         began=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(began)),
-        tiles=_tiles(line, status, spent),
+        tiles=_tiles(run, line, status, spent),
         spent=spent,
         total=sum(spent.values()),
         charts=[chart for chart in _charts(line, began, span) if chart],
@@ -80,7 +80,9 @@ def render(run: Folder, status: dict[str, Any]) -> str:
     )
 
 
-def _tiles(line: Timeline, status: dict[str, Any], spent: dict[str, float]) -> list[tuple[str, str, str]]:
+def _tiles(
+    run: Folder, line: Timeline, status: dict[str, Any], spent: dict[str, float]
+) -> list[tuple[str, str, str]]:
     """Title, value and remark."""
     planned = f"of {status['steps']:,}" if status["steps"] else ""
     tiles = [("Step", f"{status['step']:,}", planned)]
@@ -90,9 +92,8 @@ def _tiles(line: Timeline, status: dict[str, Any], spent: dict[str, float]) -> l
     metrics, seconds, wall = status["metrics"], line["seconds"][kept].sum(), sum(spent.values())
     losses = line["train/loss"][kept]
     if metrics.get("smoothed/loss") is not None and np.isfinite(losses).any():
-        tiles.append(
-            ("Loss", f"{metrics['smoothed/loss']:.3f}", f"from {losses[np.isfinite(losses)][0]:.3f}")
-        )
+        first = losses[np.isfinite(losses)][0]
+        tiles.append(("Smoothed loss", f"{metrics['smoothed/loss']:.3f}", f"from {first:.3f}"))
     tokens = line["train/tokens"][kept[-1]]
     tiles.append(
         ("Tokens", short_count(tokens), f"{short_count(tokens / seconds)} a second" if seconds else "")
@@ -101,18 +102,43 @@ def _tiles(line: Timeline, status: dict[str, Any], spent: dict[str, float]) -> l
         tiles.append(("MFU", f"{np.nanmedian(mfu):.1%}", "median"))
     if wall:
         tiles.append(("Goodput", f"{min(1, seconds / wall):.1%}", f"of {duration(wall)}"))
-    faults = sum(event["kind"] == "fault" for event in line.events)
+    faults = sum(event["kind"] == "fault" for event in line.events) + _silent_restarts(line, run)
     tiles.append(("Faults", f"{faults:,}", f"{int((line.is_step & ~line.is_kept).sum()):,} steps undone"))
     return tiles
 
 
+def _silent_restarts(line: Timeline, run: Folder) -> int:
+    """Restarts that no event explains: a user's own loop tells of none, nor does a job that is killed."""
+    steps = np.flatnonzero(line.is_step)
+    endings = [runs.Submission(run, each).ending() or {} for each in line.lengths]
+    faults = np.array([event["time"] for event in line.events if event["kind"] == "fault"])
+    regroups = {
+        (each["submission"], each.get("attempt")) for each in line.events if each["kind"] == "regroup"
+    }
+    count = 0
+    for at in np.flatnonzero(_begins_group(line)[steps]):
+        before, after = steps[at - 1], steps[at]
+        submission = int(line["submission"][before])
+        if submission == line["submission"][after]:
+            is_orderly = (submission, line["attempt"][after]) in regroups
+        else:
+            is_orderly = endings[submission].get("state") in ("finished", "stopped")
+        since = line["time"][before] - line["seconds"][before]
+        count += not (is_orderly or ((since <= faults) & (faults <= line["time"][after])).any())
+    return count
+
+
+def _begins_group(line: Timeline) -> np.ndarray:
+    """True at the first step of every worker group but the first."""
+    steps = np.flatnonzero(line.is_step)
+    is_new = np.zeros(len(line.is_step), bool)
+    is_new[steps[1:]] = (np.diff(line["attempt"][steps]) != 0) | (np.diff(line["submission"][steps]) != 0)
+    return is_new
+
+
 def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
     seconds = line["time"] - began
-    # A new stretch begins with each worker group.
-    steps = np.flatnonzero(line.is_step)
-    is_new = np.zeros(len(seconds), bool)
-    is_new[steps[1:]] = (np.diff(line["attempt"][steps]) != 0) | (np.diff(line["submission"][steps]) != 0)
-    stretch = np.cumsum(is_new)
+    stretch = np.cumsum(_begins_group(line))
 
     def series(name: str, rows: np.ndarray, style: str = "main") -> Series:
         return Series(style, seconds[rows], line[name][rows], line["step"][rows], stretch[rows])
@@ -135,7 +161,7 @@ def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
         small("Workers", "", series("cluster/world_size", line.is_step, "area"), "{:.0f}".format),
         small("Throughput", "tokens a second", series("train/tokens_per_sec", logged), short_count),
         small("GPU memory", "GiB reserved, worst rank", series("gpu/max_reserved_gb", logged), gib),
-        small("Host memory", "GiB, worst rank", series("host/rss_gb", logged), gib),
+        small("Host memory", "GiB not shared, worst rank", series("host/rss_gb", logged), gib),
         small("Gradient norm", "every step", series("train/grad_norm", line.is_step), gib),
         small("Step time", "seconds", series("seconds", line.is_step), gib),
     ]
