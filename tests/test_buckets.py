@@ -8,10 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from forge_ray import storage
+from forge_ray import runs, storage
+from forge_ray.commands import stop_requests
+from forge_ray.metrics import collector
+from forge_ray.metrics.journal import Journal
+from forge_ray.metrics.summary import write_summary
+from forge_ray.metrics.trackers import serve
+from forge_ray.metrics.trackers.base import run_info
+from forge_ray.metrics.trackers.follow import Follower
 from forge_ray.storage import Folder
 from tests.support.gcs import gcs  # noqa: F401
 from tests.support.s3 import relayed, s3  # noqa: F401
+from tests.support.watching import submit
 
 PART = 10 * 2**20  # Arrow's, for S3
 
@@ -101,6 +109,31 @@ def test_a_small_write_and_a_look_for_a_file_are_one_request_each(relay):
     folder.write_json("lease.json", {})
     assert folder.read_json("stop.json") is None
     assert relay.requests == ["PUT /forge/small/lease.json", "HEAD /forge/small/stop.json"]
+
+
+def test_the_bookkeeping_of_a_run_with_a_tracker_takes_under_three_requests_a_second(relay):
+    """Each periodic task runs as often as it would in eight minutes."""
+    submission = submit("s3://forge/rate")
+    journal, follower = Journal(submission), Follower("TensorBoard", run_info(submission), print)
+
+    def write():
+        journal.append([{"time": 0.0, "step": second, "logged": True, "train/loss": 1.0}] * 5)
+        write_summary(submission, {})
+        journal.merge_small_segments()
+
+    tasks = [
+        (runs.RENEW_SECONDS, submission._renew),
+        (stop_requests.BUCKET_POLL_SECONDS, submission.stop_requested),
+        (stop_requests.BUCKET_POLL_SECONDS * stop_requests.POLLS_PER_LISTING, submission.is_superseded),
+        (collector.BUCKET_WRITE_SECONDS, write),
+        (serve.BUCKET_POLL_SECONDS, follower.catch_up),
+    ]
+    for second in range(1, 481):
+        for period, task in tasks:
+            if second % period == 0:
+                task()
+    assert submission.run.read_json("trackers/tensorboard.json")["step"] == 480
+    assert 1 < len(relay.requests) / 480 < 3
 
 
 def test_an_upload_holds_one_window_in_memory(relay, monkeypatch):

@@ -3,12 +3,12 @@
 import contextlib
 import json
 import signal
+from unittest import mock
 
 import pytest
 
 from forge_ray import runs
 from forge_ray.checkpoint import catalog
-from forge_ray.data.prepare.workers import IN_PROCESS, Workers
 from forge_ray.storage import Folder
 from tests.support.datasets import jsonl, numbered_texts, prepared
 from tests.support.gcs import gcs  # noqa: F401
@@ -28,23 +28,23 @@ def test_a_killed_prepare_resumes_to_the_same_dataset(bucket, tmp_path):
         for name in ("a", "deep/b"):
             raw.write(f"{name}.jsonl", jsonl(numbered_texts(1000, name)))
 
-    def tasks_run(folder, most=None):
-        tasks = []
+    def files_written(folder, killed_at=None):
+        written, write = [], Folder.write
 
-        def submit(task):
-            if len(tasks) == most:
+        def noting(self, name, *arguments, **options):
+            if killed_at and killed_at in self.path(name):
                 raise KeyboardInterrupt
-            tasks.append(task)
-            return IN_PROCESS.submit(task)
+            written.append(self.path(name))
+            write(self, name, *arguments, **options)
 
-        with contextlib.suppress(KeyboardInterrupt):
-            prepared(folder / "raw", folder / "data", workers=Workers(lambda: 1, submit))
-        return len(tasks)
+        with mock.patch.object(Folder, "write", noting), contextlib.suppress(KeyboardInterrupt):
+            prepared(folder / "raw", folder / "data")
+        return {path for path in written if "/unfinished/" in path and not path.endswith("begun.json")}
 
-    whole = tasks_run(local)
-    assert tasks_run(bucket, most=whole - 1) == whole - 1
-    assert not bucket.exists("data/manifest.json")
-    assert tasks_run(bucket) == 1
+    files_written(local)
+    before = files_written(bucket, killed_at="/shards/")
+    assert before and not bucket.exists("data/manifest.json")
+    assert not before & files_written(bucket)
     manifests = [each.read_json("data/manifest.json")["splits"] for each in (bucket, local)]
     assert manifests[0] == manifests[1]
     assert (bucket / "data").sizes().keys() == (local / "data").sizes().keys()
