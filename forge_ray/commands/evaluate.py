@@ -46,7 +46,7 @@ def print_evaluation(
             )
         if not len(held_out[name]):
             raise BadInput(f"--data {path} has no tokens to score.")
-        splits[name] = _split_name(path, submission)
+        splits[name] = _split_name(held_out[name], path, submission)
         if 0 < limit < len(held_out[name]):
             total = len(held_out[name])
             print(
@@ -67,12 +67,13 @@ def print_evaluation(
         print(f"{name:{width}}  {value if isinstance(value, str) else round(value, 4)}")
 
 
-def _split_name(path: str, submission: runs.Submission) -> str:
+def _split_name(samples: HeldOut, path: str, submission: runs.Submission) -> str:
     """A dataset that holds nothing out is a test set as a whole, unless the model trained on it."""
-    dataset = open_dataset(Folder(path))
-    if dataset.held_out.tokens > 1:
-        return "held-out"
-    return "train" if dataset.fingerprint in handed_down_by(submission).datasets else "all"
+    if samples.split == "train" and (
+        open_dataset(Folder(path)).fingerprint not in handed_down_by(submission).datasets
+    ):
+        return "all"
+    return samples.split
 
 
 def _score(
