@@ -13,6 +13,7 @@ from forge_ray.engine.engine import PendingStep, StepResult
 from forge_ray.engine.progress import Phase, Progress
 from forge_ray.errors import ForgeError
 from forge_ray.metrics.spikes import SpikeDetector
+from forge_ray.model.shape import is_custom
 from forge_ray.runs import fork_command
 from forge_ray.storage import Folder
 
@@ -126,5 +127,8 @@ class StepLog:
         text = f"  Read its text:  forge-ray inspect {shlex.quote(self._job.run_uri)} --step {first}"
         if parent:
             name = f"{self._job.run.name}-past-{last}"
-            text += f"\n  Fork past it:   {fork_command(parent, name, [f'data.skip_steps=[{ranges}]'])}"
+            trust = ["--trust-code"] if is_custom(self._job.model) else []
+            text += (
+                f"\n  Fork past it:   {fork_command(parent, name, [f'data.skip_steps=[{ranges}]', *trust])}"
+            )
         return text

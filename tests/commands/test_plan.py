@@ -16,6 +16,7 @@ from forge_ray.config import Job
 from forge_ray.engine.machine import GIB, Machine, fitted
 from forge_ray.engine.schedule import learning_rate
 from forge_ray.errors import BadInput
+from forge_ray.metrics.trackers.base import run_info
 from tests.support.datasets import dataset_of
 from tests.support.jobs import forge_ray
 from tests.support.plans import as_if_trained
@@ -144,6 +145,13 @@ def test_a_changed_helper_module_is_a_changed_model(plan, tmp_path):
             plan(*settings)
     fork = plan("run.name=fork", f"run.fork_from={parent.run}", trust=True)
     assert fork.job.model.modules == {"gains.py": "GAIN = 1"}
+
+
+def test_a_models_code_is_not_sent_to_trackers(plan):
+    submission = as_if_trained(plan(f"model.block={CHECKOUT}/jobs/own_model.py:ParallelBlock"))
+    config = run_info(submission).config
+    assert config["model.block"] == "ParallelBlock"
+    assert "INITIAL_SCALE" not in str(config)
 
 
 def test_code_that_a_run_stores_runs_only_when_trusted(plan, tmp_path):

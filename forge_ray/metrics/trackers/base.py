@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from forge_ray import runs
 from forge_ray.config import Metrics
 from forge_ray.config import Run as RunSettings
+from forge_ray.config.limits import CODE_FIELDS
 from forge_ray.metrics.reports import Event
 from forge_ray.metrics.secrets import redact
 from forge_ray.storage import Folder
@@ -47,6 +48,8 @@ def run_info(submission: runs.Submission, settings: Metrics | None = None) -> Ru
     if "own_loop" in record:  # the other sections describe a model that this run does not train
         sections = {"run": sections["run"], "metrics": sections["metrics"]}
     config = {f"{section}.{name}": value for section in sections for name, value in sections[section].items()}
+    for name in CODE_FIELDS:  # whole files of the user's, which may hold anything
+        config.pop(name, None)
     config |= record.get("own_loop", {}).get("config", {})
     config |= {name: record[name] for name in ("parameters", "flops_per_token") if record.get(name)}
     return RunInfo(
