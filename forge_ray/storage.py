@@ -103,10 +103,11 @@ def _filesystem(bucket_uri: str) -> FileSystem:
         place = {"endpoint_override": endpoint} if endpoint else {"region": fs.resolve_s3_region(bucket)}
         # With a delayed open, a small file is one request instead of a multipart upload's three.
         return fs.S3FileSystem(**place, allow_delayed_open=True, request_timeout=REQUEST_SECONDS)
-    options: dict[str, Any] = {
-        "retry_time_limit": timedelta(seconds=REQUEST_SECONDS)
-    }  # Arrow's is 15 minutes
-    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+    # By default, Arrow tries GCS again for 15 minutes.
+    options: dict[str, Any] = {"retry_time_limit": timedelta(seconds=REQUEST_SECONDS)}
+    if emulator := os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get(
+        "CLOUD_STORAGE_EMULATOR_ENDPOINT"
+    ):
         protocol, _, host = emulator.rstrip("/").rpartition("://")
         options |= {"anonymous": True, "scheme": protocol or "http", "endpoint_override": host}
     return fs.GcsFileSystem(**options)

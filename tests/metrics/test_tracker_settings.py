@@ -203,3 +203,10 @@ def test_a_live_run_is_known_as_live_from_a_machine_whose_clock_is_ahead(tmp_pat
             sync(submission.run, [], 120)
         with pytest.raises(BadInput, match="Another job"):
             submit(tmp_path)
+
+
+def test_a_password_in_a_stores_address_is_never_stored(tmp_path):
+    tracker = Tracker(run_info(submit(tmp_path)))
+    given = "postgresql://me:hunter2@db/mlflow?sslmode=require&password=hunter2"
+    assert tracker.choose("server", None, given) == given
+    assert tracker.remembered == {"server": "postgresql://db/mlflow?sslmode=require&password=***"}

@@ -71,11 +71,10 @@ class Opened(NamedTuple):
 class Tracker:
     """Write `log`; the rest is optional. Any call may block or raise: it is made again after a new `open`."""
 
-    # Stored with the run, so that a later job or `sync` finds the same place from another shell.
-    remembered: dict[str, str]
-
     def __init__(self, run: RunInfo) -> None:
         self.run = run
+        # Stored with the run, so that a later job or `sync` finds the same place from another shell.
+        self.remembered: dict[str, str] = {}
 
     def choose(self, key: str, *given: str | None) -> str | None:
         """The first value that is given, or else the one that was chosen last time."""

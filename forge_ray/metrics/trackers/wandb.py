@@ -69,9 +69,8 @@ class WeightsAndBiases(Tracker):
                 "to log live, set WANDB_API_KEY for the driver (on a cluster: in the head's environment); "
                 "to upload, set it and run: "
             )
-        link = (
-            f"recorded offline in {self._wandb.settings.wandb_dir}" if mode == "offline" else "switched off"
-        )
+        folder = self._wandb.settings.wandb_dir
+        link = f"recorded offline in {folder}" if mode == "offline" else "switched off"
         return Opened(f"{mode} {self._wandb.id}", link, hint + sync_command(self.run.folder))
 
     def _init(self, mode: Any) -> Any:
