@@ -91,8 +91,6 @@ def _write_settings(folder: Folder, submission: runs.Submission, inherited: Inhe
 
 
 def _move(staged: Folder, target: Folder) -> None:
-    from pyarrow.fs import copy_files
-
     for weights in Path(staged.uri).glob("*.safetensors"):  # safetensors makes its files private
         shutil.copymode(staged.path(TOKENIZER_FILE), weights)
     # Without config.json nothing loads the folder, so it goes last.
@@ -101,4 +99,4 @@ def _move(staged: Folder, target: Folder) -> None:
             Path(target.path(name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(staged.path(name), target.path(name))
         else:
-            copy_files(staged.path(name), target.path(name), destination_filesystem=target.filesystem)
+            target.copy_from(staged, name)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Literal
@@ -86,6 +87,19 @@ class Stream:
 
     def samples(self, step: int) -> range:
         return range(self.position(step - 1), self.position(step))
+
+    def tokens_trained(self, step: int) -> dict[str, int]:
+        """By dataset name, in this run's steps up to and including `step`."""
+        samples = Counter(self._schedule.cursors(step))
+        samples.subtract(self._schedule.cursors(self._origin.step))
+        done = self._origin.step
+        for first, last in sorted(self._job.data.skip_steps):
+            if (start := max(done, first - 1)) < (end := min(last, step)):
+                samples.subtract(self._schedule.cursors(end))
+                samples.update(self._schedule.cursors(start))
+                done = end
+        seq_len = self._job.data.seq_len
+        return {self.names[source]: samples[each] * seq_len for each, source in self._sources.items()}
 
     def batch(self, step: int, rows: range, cancelled: threading.Event | None = None) -> Batch:
         numbers, per_block = self.samples(step), block_samples(self._job.data.seq_len)

@@ -89,11 +89,11 @@ class StepLog:
         return result
 
     def _by_dataset(self, result: StepResult) -> dict[str, float]:
-        values = {}
+        trained = self._stream.tokens_trained(result.step)
+        values = {f"data/{name}/tokens": float(tokens) for name, tokens in trained.items()}
         for name, loss, tokens in zip(
             self._stream.names, result.source_loss_sums, result.source_tokens, strict=True
         ):
-            values[f"data/{name}/tokens"] = float(tokens)
             if tokens:
                 values[f"loss/{name}"] = loss / tokens
         return values

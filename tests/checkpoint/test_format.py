@@ -14,6 +14,7 @@ from forge_ray.errors import BadInput, ForgeError
 from forge_ray.runs import succeed
 from tests.support.saved_state import random_tensors, same, save, sharded
 
+ALONE = {"rank": 0, "gather": lambda value: [value]}
 SHARD = "shard-00001.safetensors"
 
 
@@ -97,11 +98,13 @@ def drop_a_shard_from_the_manifest(folder):
         (drop_a_shard_from_the_manifest, "is not one of 1 shards"),
     ],
 )
-def test_a_damaged_checkpoint_is_passed_over_loudly(submission, group_of_one, damage, reason):
+def test_a_damaged_checkpoint_is_passed_over_loudly(submission, damage, reason):
     save(submission, 10, random_tensors(10), count=2)
     damage(Path(save(submission, 20, random_tensors(20), count=2).folder.uri))
     state, events = sharded(random_tensors(0)), []
-    restored = restore(state, submission.run, None, lambda kind, message, **_: events.append(message))
+    restored = restore(
+        state, submission.run, None, lambda kind, message, **_: events.append(message), **ALONE
+    )
     assert restored == (10, "checkpoint")
     assert same(state, sharded(random_tensors(10)))
     assert len(events) == 1
@@ -110,10 +113,10 @@ def test_a_damaged_checkpoint_is_passed_over_loudly(submission, group_of_one, da
     assert [entry.step for entry in checkpoints(submission.run)] == [10]
 
 
-def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again(submission, group_of_one):
+def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again(submission):
     save(submission, 10, random_tensors(10), count=2).folder.delete(SHARD)
     with pytest.raises(ForgeError, match="Every checkpoint"):
-        restore(sharded(random_tensors(0)), submission.run, None, lambda *_, **__: None)
+        restore(sharded(random_tensors(0)), submission.run, None, lambda *_, **__: None, **ALONE)
     assert len(checkpoints(submission.run)) == 1  # putting the file back must be enough
 
 

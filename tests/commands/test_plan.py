@@ -247,7 +247,7 @@ def test_a_model_that_cannot_fit_is_refused_with_need_have_and_a_worker_count_th
     settings = ["model.preset=llama-8b", "data.seq_len=2048"]
     with pytest.raises(BadInput, match=r"needs [\d.]+ GiB and has 80.0 GiB") as refusal:
         fitted(plan(*settings).job, gpu, 0, 1)
-    advice = re.search(r"Try (cluster.min_workers=\d+)", str(refusal.value))[1]
+    advice = re.search(r"fit with (cluster.min_workers=\d+)", str(refusal.value))[1]
     assert fitted(plan(*settings, advice).job, gpu, 0, 1).train.micro_batch >= 1
 
 
