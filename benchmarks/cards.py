@@ -59,12 +59,13 @@ def job_named(name):
 
 def measure(job):
     """Two steps as rank 0 of `min_workers`, or the refusal."""
+    machine = Machine("node", "host", "", 0, **describe_gpu(0))
     try:
-        job = fitted(job, Machine("node", "host", "", 0, **describe_gpu(0)), 0, 1)
+        job = fitted(job, machine, 0, 1)
     except BadInput as refusal:
         return {"refusal": str(refusal)}
     workers, micro_batch = job.cluster.min_workers, job.train.micro_batch
-    estimate = device_bytes(job, workers, micro_batch, "cuda")
+    estimate = device_bytes(job, workers, micro_batch, "cuda") + machine.workspace_bytes
     # Micro-batches after the second add nothing new.
     rows = min(-(-job.train.global_batch // workers), 2 * micro_batch)
     tokens = np.zeros((rows, job.data.seq_len), np.int64)
@@ -80,7 +81,6 @@ def measure(job):
     figures = {"peak": torch.cuda.max_memory_allocated(), "waits": driver.syncs - waits}
     engine.close()
     dist.destroy_process_group()
-    figures["peak"] -= torch.cuda.memory_allocated()  # cuBLAS's workspace, 64 MiB at most, is no tensor
     return figures | {"estimate": estimate, "micro_batch": micro_batch, "dtype": job.train.dtype}
 
 

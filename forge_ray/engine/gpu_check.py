@@ -16,7 +16,6 @@ from forge_ray.engine.process_group import ProcessGroup
 from forge_ray.errors import ForgeError
 
 FIRST_DRIVER_BY_CUDA = {"12": 525, "13": 580}
-FIRST_BF16_CAPABILITY = 8
 LINK_TEST_VALUES = 8 << 20
 LINK_TEST_SECONDS = 60
 
@@ -45,7 +44,7 @@ def describe_gpu(index: int) -> dict[str, Any]:
         "gpu_name": gpu.name,
         "gpu_uuid": f"GPU-{gpu.uuid}",
         "gpu_bytes": gpu.total_memory,
-        "lacks_bf16": gpu.major < FIRST_BF16_CAPABILITY,
+        "gpu_generation": gpu.major,
     }
 
 

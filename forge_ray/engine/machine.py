@@ -11,6 +11,7 @@ from forge_ray.errors import BadInput
 from forge_ray.model.shape import parameter_count
 
 GIB = 2**30
+AMPERE, HOPPER = 8, 9
 MOST_WORKERS_ADVISED = 1024
 # A weight and two optimizer moments, in float32.
 STATE_BYTES_PER_PARAMETER = 12
@@ -36,13 +37,22 @@ class Machine:
     gpu_name: str | None = None
     gpu_uuid: str | None = None
     gpu_bytes: int = 0
-    lacks_bf16: bool = False  # a GPU older than Ampere
+    gpu_generation: int = AMPERE  # the major number of its compute capability
     gpu_problem: str | None = None  # why torch cannot use the GPU
 
     @property
     def device(self) -> str:
         """What a fault is counted against."""
         return self.gpu_uuid or self.node_id
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What torch gives cuBLAS, for the forward and for the backward pass."""
+        return 2 * (32 if self.gpu_generation >= HOPPER else 8) * 2**20
+
+    @property
+    def lacks_bf16(self) -> bool:
+        return self.gpu_generation < AMPERE
 
     @property
     def has_bf16(self) -> bool:
@@ -89,7 +99,7 @@ def fitted(job: Job, machine: Machine, host_bytes: float, ranks_per_node: int) -
     have = machine.gpu_bytes or host_bytes / ranks_per_node
 
     def beside_the_model(job: Job) -> int:
-        return 0 if machine.gpu_name else staging_bytes(job, job.cluster.min_workers)
+        return machine.workspace_bytes if machine.gpu_name else staging_bytes(job, job.cluster.min_workers)
 
     def need(job: Job) -> int:
         workers = job.cluster.min_workers
