@@ -16,7 +16,7 @@ speed() {
 }
 fp8() {
   python -m benchmarks.throughput --only ours-fp8 torchtitan-fp8
-  python -m benchmarks.around_step fp8
+  python -m benchmarks.around_step fp8 train.steps=150
 }
 state() {
   python -m benchmarks.around_step stall memory
@@ -36,6 +36,6 @@ status=0
 for part; do
   limit=${minutes[$part]:?is not one of: ${!minutes[*]}}
   export -f "${part?}"
-  timeout "${limit}m" bash -exc "$part" || status=1
+  timeout "${limit}m" bash -Exc "trap 'failed=1' ERR; $part; exit \${failed:-0}" || status=1
 done
 exit $status

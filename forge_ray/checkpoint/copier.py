@@ -69,7 +69,8 @@ class Copier:
         for piece in file.pieces:
             if self._closed.wait(PIN_PAUSE_SECONDS):
                 return
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, piece.nbytes, 0))
+            if int(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, piece.nbytes, 0)):
+                return  # the host allows no more, so the rest is copied more slowly
             self._pinned.append(piece)
 
     def _capture(self, file: ShardFile) -> None:

@@ -109,7 +109,11 @@ def preflight(job: Job, shared_paths: list[str]) -> Need:
     found = [
         each for each in _survey(need, shared_paths) if not each[0].node_is_named_in(job.cluster.exclude)
     ]
-    need.bf16 = job.train.dtype == "auto" and any(machine.has_bf16 for machine, _ in found)
+    newer = {
+        _kind(offer) for each, offer in found if each.has_bf16 and not each.is_named_in(job.cluster.exclude)
+    }
+    room = sum(need.slots(offer) for offer in node_resources().values() if _kind(offer) in newer)
+    need.bf16 = job.train.dtype == "auto" and room >= job.cluster.min_workers
     for machine, resources in found:
         if not (need.bf16 and machine.lacks_bf16):
             fit_on_node(job, need, machine, resources)

@@ -122,6 +122,21 @@ class Roster:
         is_open = machine.gpu_name and self._job.train.dtype == "auto"
         return not is_open or machine.has_bf16 == self._assignment.need.bf16
 
+    def _choose_dtype(self) -> None:
+        """The run turns to bf16, for good, once the GPUs that have it can carry it alone."""
+        need, cluster = self._assignment.need, self._job.cluster
+        machines = [
+            each.machine for each in self.pool.arrived if not each.machine.is_named_in(cluster.exclude)
+        ]
+        newer = sum(machine.has_bf16 for machine in machines)
+        need.bf16 |= newer >= cluster.min_workers
+        if newer and not need.bf16 and any(map(self._falls_back_to_float32, machines)):
+            message = (
+                f"{newer} GPU(s) with bf16 stay idle until there are {cluster.min_workers} (cluster.min_workers). "
+                "To use them together with the older ones, start a run with train.dtype=float32."
+            )
+            self._event("notice", message)
+
     def _bar_if_too_old(self, machine: Machine) -> bool:
         if is_too_old := self._falls_back_to_float32(machine) and self._assignment.need.bf16:
             message = (
@@ -152,9 +167,7 @@ class Roster:
         except BadInput as problem:
             return self._failed_to_start(machine, problem)
         self._fitted[self._falls_back_to_float32(machine)] = job
-        # A run that began in float32 moves on only once the newer GPUs can carry it.
-        enough = self._job.cluster.min_workers if self.has_trained else 1
-        need.bf16 |= sum(each.machine.has_bf16 for each in self.pool.arrived) >= enough
+        self._choose_dtype()
         self.node_arrivals.setdefault(machine.node_id, time.monotonic())
         if self._job.checkpoint.snapshots:
             self.keepers.ensure(machine.node_id, resources.get("object_store_memory", 0))

@@ -11,18 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CAPABILITIES_WITH_A_KERNEL = (9, 10)
+HOPPER, BLACKWELL = 9, 10
 # Each round takes as many tiles as there are experts, so it copies their weights once. One round is padding.
 ROUNDS = 6
 
 
 def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """x is [rows, in], in runs by expert that stop at `ends`. Weights are [experts, out, in]."""
-    if x.is_cuda and not (
-        x.dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(x.device)[0] in CAPABILITIES_WITH_A_KERNEL
-    ):
-        return tiled_matmul(x, weights, ends)
+    if x.is_cuda:
+        generation = torch.cuda.get_device_capability(x.device)[0]
+        if x.dtype != torch.bfloat16 or generation not in (HOPPER, BLACKWELL):
+            return tiled_matmul(x, weights, ends)
+        if generation == BLACKWELL:  # where the kernel leaves the gradient of an expert without rows unset
+            weights = torch.where((ends > F.pad(ends[:-1], (1, 0)))[:, None, None], weights, 0)
     return F.grouped_mm(x, weights.mT, offs=ends)
 
 

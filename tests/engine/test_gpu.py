@@ -10,6 +10,7 @@ from torch._dynamo.utils import counters
 
 from forge_ray.engine.engine import Engine, warm_up
 from forge_ray.engine.fit import device_bytes
+from forge_ray.model.grouped_matmul import grouped_matmul
 from tests.support.copying import saved_beside_a_step
 from tests.support.ranks import on_ranks, small_job, train, uneven_batch
 
@@ -76,6 +77,18 @@ def test_fp8_takes_any_number_of_tokens():
         for on in (False, True)
     )
     assert fp8.losses == pytest.approx(plain.losses, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_expert_without_rows_has_no_gradient(dtype):
+    x, weights = (
+        torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
+        for shape in [(48, 64), (3, 32, 64)]
+    )
+    torch.full_like(weights, torch.nan)  # freed at once, for the gradient to reuse
+    output = grouped_matmul(x, weights, torch.tensor([16, 16, 48], dtype=torch.int32, device="cuda"))
+    output.backward(torch.ones_like(output))
+    assert weights.grad.flatten(1).any(dim=1).tolist() == [True, False, True]
 
 
 def test_a_non_finite_step_changes_nothing():
