@@ -72,8 +72,9 @@ def measure(job):
     documents = (tokens + np.arange(job.data.seq_len) // 500) if job.data.mask_documents else None
     torch.backends.cuda.enable_math_sdp(False)  # so that needing it is an error
     torch.compiler.reset()
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=workers)
-    engine = Engine(updated(job, {"train.global_batch": rows * workers}), torch.device("cuda", 0), 1)
+    device = torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=workers, device_id=device)
+    engine = Engine(updated(job, {"train.global_batch": rows * workers}), device, 1)
     for step in (1, 2):
         torch.cuda.reset_peak_memory_stats()
         waits = driver.syncs

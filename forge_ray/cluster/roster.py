@@ -132,7 +132,7 @@ class Roster:
         need.bf16 |= newer >= cluster.min_workers
         if newer and not need.bf16 and any(map(self._falls_back_to_float32, machines)):
             message = (
-                f"{newer} GPU(s) with bf16 stay idle until there are {cluster.min_workers} (cluster.min_workers). "
+                f"{newer} GPU(s) with bf16 stay idle until there are cluster.min_workers of them. "
                 "To use them together with the older ones, start a run with train.dtype=float32."
             )
             self._event("notice", message)

@@ -49,6 +49,9 @@ class Muon:
             for names in alike.values()
             for start in range(0, len(names), group.size())
         ]
+        if weights and (local := next(iter(weights.values())).local).is_cuda:
+            # NCCL makes its buffers for this at the first use. After a step, torch may hold all memory.
+            dist.all_to_all_single(*local.new_zeros(2, group.size()), group=group)
 
     def step(
         self, gradients: dict[str, Tensor], divisor: Tensor, skip: Tensor, lr: float, weight_decay: float
