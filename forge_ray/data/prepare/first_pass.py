@@ -114,7 +114,7 @@ def _tokenize_block(work: Work, group: Group, keys: range, number: int, block: l
 
 def _refuse_markers(work: Work, block: list[Chunk]) -> None:
     """A file of records is judged by itself, and text files together."""
-    samples = defaultdict(list)
+    samples: dict[str | None, list[tuple[str, str]]] = defaultdict(list)
     for chunk in block:
         location, texts = chunk.source.location, sampled_texts(chunk, work.recipe.reading)
         samples[None if chunk.source.kind == "text" else location] += [(location, text) for text in texts]

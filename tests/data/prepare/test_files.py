@@ -19,7 +19,6 @@ TEXTS = [
     *numbered_texts(300),
     "same",
     "same",
-    "",
     "line\u2028break\x85",
     '"a", [b];\tc\r\n',
     "long " * 40_000,
@@ -92,8 +91,10 @@ VARIANTS = {
     "two-arrays.json": array(TEXTS[:9]) + b"\n" + array([]) + array(TEXTS[9:]),
     "strings.json": json.dumps(TEXTS).encode(),
     "objects.json": "\n".join(json.dumps({"text": each, "n": [1]}, indent=2) for each in TEXTS).encode(),
+    "commas.jsonl": CLEAN.replace(b"\n", b",\n"),
+    "cr.jsonl": CLEAN.replace(b"\n", b"\r"),
     "a.csv": table(TEXTS),
-    "excel.csv": BOM + table(TEXTS, delimiter=";") + b";\r\n",
+    "excel.csv": BOM + b"sep=;\r\n" + table(TEXTS, delimiter=";") + b";\r\nTotal;\r\n",
     "quoted.csv.xz": lzma.compress(b"\n" + table(TEXTS, quoting=csv.QUOTE_ALL, lineterminator="\n")),
     "joined.csv": table(TEXTS[:9]) + table(TEXTS[9:]),
     "a.tsv": table(TEXTS, delimiter="\t"),
@@ -265,7 +266,7 @@ def test_other_bad_files(tmp_path, name, data, message):
 
 def test_a_document_over_the_limit_is_refused_without_being_held(tmp_path, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_DOCUMENT_BYTES", 100_000)
-    with pytest.raises(BadInput, match="line 306: the document is over the limit"):
+    with pytest.raises(BadInput, match="line 305: the document is over the limit"):
         prepared_file(tmp_path, "a.jsonl", CLEAN + jsonl(["last"]))
     prepared_file(tmp_path, "a.jsonl", CLEAN + jsonl(["last"]), skip_bad=True)
     assert sorted(stored_texts(tmp_path / "a.jsonl-out")) == sorted([*TEXTS[:-1], "last"])

@@ -26,9 +26,18 @@ def records(file: io.BufferedReader, source: Source, _: Reading) -> Iterator[lis
     head, blocks = head_of(contents(file, source))
     if head.lstrip().startswith(b"[") and not _ARRAY_THEN_LINES.match(head):
         return _Values(blocks, source).of_arrays()
-    if _LAID_OUT.match(head):
+    if _LAID_OUT.match(head) or _shares_a_line(head):
         return _Values(blocks, source).in_a_row()
     return _lines(blocks)
+
+
+def _shares_a_line(head: bytes) -> bool:
+    """Whether another object follows the first without a line feed, as when files are joined."""
+    text = head.decode(errors="replace").lstrip()
+    try:
+        return text[json.JSONDecoder().raw_decode(text)[1] :].lstrip(" \t\r").startswith("{")
+    except (ValueError, RecursionError):
+        return False
 
 
 def text_of(record: bytes, text_field: str) -> str:
@@ -95,7 +104,7 @@ def _lines(blocks: Iterator[bytes]) -> Iterator[list[Record]]:
         if others:
             rest = others.pop()
             ended = [b"".join(begun)] if size <= MAX_DOCUMENT_BYTES else []
-            yield [line.strip() or None for line in chain(ended, others)]
+            yield [line.strip().removesuffix(b",") or None for line in chain(ended, others)]
             begun, size = [rest], len(rest)
 
 

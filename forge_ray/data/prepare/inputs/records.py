@@ -84,7 +84,7 @@ def _readable_texts(source: Source, records: list[Record], reading: Reading) -> 
 
 def sampled_texts(chunk: Chunk, reading: Reading) -> list[str]:
     """The documents among some evenly spaced records."""
-    records = [record for record in chunk.records if record is not None]
+    records: list[Record] = [record for record in chunk.records if record is not None]
     texts = _readable_texts(chunk.source, records[:: len(records) // PROBED_RECORDS + 1], reading)
     if reading.separator:
         return [part for text in texts for part in text_files.documents_in(text, reading.separator)]

@@ -81,7 +81,7 @@ class Source:
 
     def open(self) -> io.BufferedReader:
         """The stored bytes. A storage failure raises ForgeError, so it is never taken for a bad file."""
-        file = io.BufferedReader(_Ranges(self), min(self.size + 1, READ_BYTES))
+        file: io.BufferedReader = io.BufferedReader(_Ranges(self), min(self.size + 1, READ_BYTES))
         if self.size < 1024 and file.peek().startswith(LFS_POINTER):
             raise BadInput(f"{self.location} is a Git LFS pointer. Fetch the file itself with: git lfs pull")
         return file

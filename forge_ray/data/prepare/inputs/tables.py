@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 import pyarrow as pa
 
@@ -20,6 +21,7 @@ from forge_ray.data.prepare.inputs.text_files import contents, head_of
 from forge_ray.errors import BadInput
 
 DELIMITERS = ",\t;|"
+ABOVE_HEADER = re.compile(r'[\s,;|]*|"?sep=.[\s",;]*')  # an empty row, or Excel's hint
 BATCH_ROWS = 8  # so few, because a row's size is known only once it is decoded
 BUFFER_BYTES = 2**21
 
@@ -28,9 +30,10 @@ def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Itera
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     head, blocks = head_of(contents(file, source))
     first_lines = list(_lines([head], source))
-    header_line = next((line for line in first_lines if line.strip(DELIMITERS + " \r\n")), None)
-    if header_line is None:
+    above = len(list(takewhile(ABOVE_HEADER.fullmatch, first_lines)))
+    if above == len(first_lines):
         return
+    header_line = first_lines[above]
     delimiter, header, column = _header(header_line, source, reading.text_field)
     # Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is text.
     is_quoted = delimiter != "\t" or _follows_quoting(first_lines, delimiter)
@@ -44,14 +47,14 @@ def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Itera
     began = 1
     try:
         for row in rows:
-            if not "".join(row).strip() or (began <= first_lines.index(header_line) + 1) or row == header:
+            if not "".join(row).strip() or began <= above + 1 or row == header:
                 yield [None]
             elif len(row) <= column or any(row[len(header) :]):
                 yield [
                     f"it has {len(row)} cells under {len(header)} columns; quote a cell with {delimiter!r}"
                 ]
             else:
-                yield [row[column].encode(errors="surrogateescape")]
+                yield [row[column].encode(errors="surrogateescape") or None]
             began = rows.line_num + 1
     except csv.Error as error:
         # Where the next row begins is unknown, so --skip-bad could lose any number of them.
