@@ -71,9 +71,9 @@ def _summary(folder: Folder, verify: bool) -> Iterator[str]:
     for name, marker in (("BOS", info.bos), ("EOS", info.eos)):
         yield f"{name:13}" + ("none" if marker is None else f"{tokenizer.id_to_token(marker)} ({marker})")
     for name, split in (("train", dataset.train), ("held out", dataset.held_out)):
-        yield f"{name:13}{split.tokens:,} tokens in {split.documents:,} {unit}"
-    if 0 in manifest.splits.held_out.documents:
-        yield f"{'':13}and in the end of the last training document"
+        has_tail = split is dataset.held_out and 0 in manifest.splits.held_out.documents
+        tail = " and the end of another" if has_tail else ""
+        yield f"{name:13}{split.tokens:,} tokens in {split.documents:,} {unit}{tail}"
     yield f"skipped      {manifest.skipped:,} bad record(s)"
     yield f"sources      {sources.files:,} file(s), {sources.bytes / 1e6:,.1f} MB"
     yield from (f"{'':13}{location}" for location in sources.first[:SHOWN_SOURCES])

@@ -52,6 +52,8 @@ def test_folders_and_globs_name_each_file_once(tmp_path):
         {"a.md": TEXTS[0].encode(), "b/README.md": TEXTS[1].encode(), "LICENSE-MIT.txt": b"MIT"},
         {"the train robbery.txt": TEXTS[0].encode(), "turing test.md": TEXTS[1].encode()},
         {"x.jsonl": jsonl(TEXTS[:1]), "x.jsonl.gz": gzip.compress(jsonl(TEXTS[1:]))},
+        {"data.jsonl": DATA, "notes.txt": b"a note"},
+        {"Robots.txt": TEXTS[0].encode(), "License to kill.txt": TEXTS[1].encode()},
         {"test-0.jsonl": jsonl(TEXTS[:1]), "test-1.jsonl": jsonl(TEXTS[1:])},
     ],
     ids="+".join,
@@ -74,6 +76,7 @@ def test_the_intended_corpus(tmp_path, files):
         {"LICENSE.txt": b"MIT", "wiki.raw": b"text"},
         {"notes.txt": b"see the archive", "corpus.zip": b"PK" * 100},
         {"notes.txt": b"a note", "data.json": b'{"body": "a document"}'},
+        {"data.json": DATA, "misc.txt": b"a note, or a document"},
         {"index.jsonl": OTHER, "book.md": b"a long book " * 100},
     ],
     ids="+".join,
@@ -83,6 +86,15 @@ def test_an_unclear_folder_is_refused_with_its_files(tmp_path, files):
         prepared(folder_of(tmp_path, files), tmp_path / "out")
     assert all(name in str(refusal.value) for name in files)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"a.json": DATA, "b.json": b'{"body": "x"}'}, {"a.csv": b"text\nsome words", "b.csv": b"body\nx"}],
+)
+def test_a_part_with_another_field_is_not_left_out(tmp_path, files):
+    with pytest.raises(BadInput, match=r"/b\.\w+.* no (field|column) 'text'"):
+        prepared(folder_of(tmp_path, files), tmp_path / "out")
 
 
 def test_files_that_are_named_are_read(tmp_path):

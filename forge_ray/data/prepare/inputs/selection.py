@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations
 
 import orjson
 
@@ -11,22 +10,29 @@ from forge_ray.data.prepare.inputs import dclm
 from forge_ray.data.prepare.inputs.listing import File, Listing, list_files, real_location
 from forge_ray.data.prepare.inputs.records import first_texts
 from forge_ray.data.prepare.inputs.source import COLUMNAR, FORMATS, KINDS, Reading, Source, split_name
+from forge_ray.data.prepare.inputs.tables import NoSuchColumn
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
 
 # Files that describe a corpus, by their names without the extension.
-TEXT_NOTES = re.compile(
-    r"(readme|licen[cs]e|copying)([-_. ].*)?|.*[-_. ](readme|licen[cs]e)|notices?|copyright|authors|citation"
-    r"|changelog|changes|contributing|code_of_conduct|requirements|terms([-_ ]of[-_ ]use)?|attribution"
-    r"|(data(set)?|model)[-_ ]?(card|sheet)|(md5|sha\d*|check)[-_]?sums?|manifest|robots",
+NOTES = re.compile(
+    r"(readme|licen[cs]e|copying|notice)([-_.].*)?|(md5|sha\d*|check)[-_]?sums?|requirements"
+    r"|dataset_(infos?|dict)|dataset-metadata|info",
     re.IGNORECASE,
 )
-JSON_NOTES = re.compile(r"(dataset_)?infos?|dataset_dict|dataset-metadata", re.IGNORECASE)
+# These may also be the titles of texts, or files of records.
+LIKELY_NOTES = re.compile(
+    r"(.*[-_. ])?(readme|licen[cs]e|notes?|meta(data)?|stat(e|s|istics)|config|summary|info|card|sheet)"
+    r"|about|description|copyright|authors|credits|citation|changelog|changes|terms([-_ ]of[-_ ]use)?"
+    r"|attribution|manifest|index|schema|sources?|urls|files|robots|todo",
+    re.IGNORECASE,
+)
 PROSE = (".md", ".rst")
 DATA_OR_NOTES = (".json", ".csv", ".tsv")
 UNREADABLE_DATA = (".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4", ".br", ".xlsx", ".orc", ".avro")
 MOST_PROBED = 100  # more files than this are no description of something else
 SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval|held-?out)(?![a-z])")
+COMPARED_DOCUMENTS = 5
 COPY = re.compile(r"( ?\(\d+\)|[-_ ]+copy( \d+)?)$", re.IGNORECASE)
 
 
@@ -62,7 +68,7 @@ def is_utf8(text: str) -> bool:
 def _choose(given: str, listing: Listing, reading: Reading, say: Callable[[str], None]) -> list[Source]:
     files, stale = listing.files, _stale_arrow_files(listing.files)
     chosen = [each for place in sorted(files.keys() - stale) if (each := _describe(place, files[place]))]
-    if len(files) > 1 and (listing.is_folder or not all(_is_note(each) for each in chosen)):
+    if len(files) > 1 and (listing.is_folder or not all(map(_is_note, chosen))):
         chosen = _without_notes(chosen, listing.root)
     if listing.is_folder:
         chosen = _without_descriptions(given, chosen, files, reading)
@@ -103,11 +109,9 @@ def _stale_arrow_files(files: dict[str, File]) -> set[str]:
     return stale
 
 
-def _is_note(source: Source) -> bool:
+def _is_note(source: Source, names: re.Pattern[str] = NOTES) -> bool:
     name = split_name(source.location)[0].rsplit("/", 1)[1]
-    if source.kind == "text":
-        return bool(TEXT_NOTES.fullmatch(name))
-    return source.suffix == ".json" and bool(JSON_NOTES.fullmatch(name))
+    return (source.kind == "text" or source.suffix == ".json") and bool(names.fullmatch(name))
 
 
 def _without_notes(sources: list[Source], root: str) -> list[Source]:
@@ -126,34 +130,41 @@ def _without_descriptions(
     given: str, sources: list[Source], files: dict[str, File], reading: Reading
 ) -> list[Source]:
     """Less the small files that hold no documents, such as statistics, and prose beside records."""
-    probed = [each for each in sources if each.suffix in DATA_OR_NOTES]
+    probed = [each for each in sources if each.suffix in DATA_OR_NOTES and not each.compression]
     probed = probed if len(probed) <= MOST_PROBED and len(sources) > 1 else []
-    doubtful = {each.location for each in probed if _is_description(each, reading)}
-    has_records = any(each.kind != "text" and each.location not in doubtful for each in sources)
-    if has_records:
-        doubtful |= {each.location for each in sources if each.suffix in PROSE}
+    empty = {each for each in probed if _has_no_documents(each, reading)}
+    records = {each.suffix for each in sources if each.kind != "text" and each not in empty}
+    # Among others of its format, such a file is more likely a faulty part of the corpus.
+    doubtful = {each.location for each in empty if each.suffix not in records or _is_note(each, LIKELY_NOTES)}
+    if records:
+        texts = [each for each in sources if each.kind == "text"]
+        doubtful |= {each.location for each in texts if each.suffix in PROSE or _is_note(each, LIKELY_NOTES)}
     chosen = [each for each in sources if each.location not in doubtful]
     if not chosen:
         return sources  # reading them says what is wrong
     doubtful |= {place for place in files if split_name(place)[1] in UNREADABLE_DATA}
     # A small text file may itself be the description of what could not be read.
-    room = sum(each.size for each in chosen) // (1 if has_records else 2)
+    room = sum(each.size for each in chosen) // (1 if records else 2)
     if sum(files[place].size or 0 for place in doubtful) > room:
         raise BadInput(
             f"It is not plain which files in {given} are the corpus. prepare would read "
             f"{_named(each.location for each in chosen)}, and leave out {_named(doubtful)}. "
             "Name the files to read, or check --text-field."
         )
+    plain = [each.location for each in chosen if each.kind == "text"]
+    if plain and records and records <= set(DATA_OR_NOTES):
+        raise BadInput(
+            f"It is not plain whether the texts in {given} ({_named(plain)}) belong with its records "
+            f"({_named(each.location for each in chosen if each.kind != 'text')}). Name the files to read."
+        )
     return chosen
 
 
-def _is_description(source: Source, reading: Reading) -> bool:
-    """A table without the text's column, or a JSON file with no document at its start."""
+def _has_no_documents(source: Source, reading: Reading) -> bool:
     try:
         return not first_texts(source, reading)
-    except BadInput:
-        source.open().close()  # a pointer or a missing file is no description
-        return source.kind == "csv"
+    except NoSuchColumn:
+        return True
 
 
 def _refuse_merged_splits(given: str, sources: list[Source], root: str) -> None:
@@ -186,13 +197,14 @@ def _refuse_twins(sources: list[Source], reading: Reading) -> None:
     namesakes = defaultdict(list)
     for source in sources:
         namesakes[COPY.sub("", split_name(source.location)[0])].append(source)
-    for group in namesakes.values():
-        starts = {each.location: first_texts(each, reading) for each in group} if len(group) > 1 else {}
-        for (one, texts), (other, its_texts) in combinations(starts.items(), 2):
-            if texts and its_texts and all(a == b for a, b in zip(texts, its_texts, strict=False)):
+    for group in (group for group in namesakes.values() if len(group) > 1):
+        starts: dict[int, Source] = {}
+        for source in group:
+            texts = tuple(first_texts(source, reading)[:COMPARED_DOCUMENTS])
+            if texts and (twin := starts.setdefault(hash(texts), source)) is not source:
                 raise BadInput(
-                    f"{one} and {other} begin with the same documents, which would count twice. "
-                    "Remove one, or name the files to read."
+                    f"{twin.location} and {source.location} begin with the same documents, which would count "
+                    "twice. Remove one, or name only the other."
                 )
 
 

@@ -26,6 +26,10 @@ BATCH_ROWS = 8  # so few, because a row's size is known only once it is decoded
 BUFFER_BYTES = 2**21
 
 
+class NoSuchColumn(BadInput):
+    """A CSV file lacks the text's column, so it may not be part of the corpus at all."""
+
+
 def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Iterator[list[Record]]:
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     head, blocks = head_of(contents(file, source))
@@ -77,7 +81,7 @@ def _header(line: str, source: Source, text_field: str) -> tuple[str, list[str],
         if columns:
             return delimiter, header, columns[0]
     found = [name[:40] for name in max(splits.values(), key=len)[:20]]
-    raise BadInput(
+    raise NoSuchColumn(
         f"{source.location} has no column {text_field!r}. Its first line must name the columns, "
         f"and has {found}. Choose one with --text-field, or remove what is above the names."
     )

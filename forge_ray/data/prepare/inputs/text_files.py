@@ -25,7 +25,7 @@ def contents(file: io.BufferedReader, source: Source) -> Iterator[bytes]:
     """The decompressed bytes, without a BOM. A damaged archive yields all that it can before it raises."""
     stream = source.decompressed(file)
     head, blocks = head_of(iter(lambda: stream.read1(STEP_BYTES), b""))
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:2] != b"\0\0":
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head[:2].count(0) == 1:
         raise BadInput(f"{source.location} is in UTF-16 or is not text. Save it as UTF-8.")
     yield next(blocks).removeprefix(codecs.BOM_UTF8)
     expanded = 0
