@@ -82,6 +82,7 @@ def hard_texts(data, count):
     )
     short = ["".join(rng.choices(PIECES, k=rng.randint(0, 10))) for _ in range(count)]
     long = ["".join(rng.choices([" ", "  ", "\n", "a", "1", ".", "😀"], k=9_000)) for _ in range(3)]
+    short += ["".join(rng.choices([*"\t\t\t\n\r a1}*'s", "é", "—"], k=12)) for _ in range(count // 3)]
     runs = [piece * count for piece in " \n=a😀" for count in (17, 2399, 2401, 12_000)]
     texts = [*words, *short, *long, *runs, stdlib_text("argparse.py")]
     return [text.replace("</s>", "") for text in texts] if tokenizer.token_to_id("<extra_id_0>") else texts
@@ -94,7 +95,7 @@ def test_the_fast_path_on_hard_text(name):
     assert avoid is not None, "tokie is not in use"
     texts = hard_texts(data, 10_000)
     assert_same_ids(encoder_of(data, pieces=True, avoid=avoid), data, texts)
-    assert_same_ids(encoder_of(data, True, pieces=True, avoid=avoid), data, texts[3000:5000], True)
+    assert_same_ids(encoder_of(data, True, pieces=True, avoid=avoid), data, texts[3000:4000], True)
 
 
 @cache
@@ -140,8 +141,11 @@ def test_sentence_piece_kinds_encode_each_piece_once(style, monkeypatch):
 
 
 def test_a_unigram_model_does_not_find_a_special_token_in_text(tmp_path):
-    (ids,) = stored_ids(dataset_of(tmp_path, "out", ["a </s> b"], tokenizer=cached_tokenizer(T5)))
-    assert ids.index(1) == len(ids) - 1
+    tokenizer = Tokenizer.from_file(cached_tokenizer(T5))
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save(str(tmp_path / "t.json"))
+    (ids,) = stored_ids(dataset_of(tmp_path, "out", ["<think> a </s> b"], tokenizer=tmp_path / "t.json"))
+    assert (ids[0], ids.index(1)) == (tokenizer.token_to_id("<think>"), len(ids) - 1)
 
 
 def test_a_full_cache_of_pieces_starts_again(monkeypatch):

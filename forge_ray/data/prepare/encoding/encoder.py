@@ -48,13 +48,13 @@ class Encoder:
         added = spec.get("added_tokens") or []
         for token in added:
             token["special"] |= token["id"] in (bos, eos)
-        if isinstance(spec["model"]["vocab"], list) and not keep_special:
-            # Unigram models would find the spellings among their own pieces, so those get other names.
-            for token in added:
-                if token["special"] and token["id"] < len(spec["model"]["vocab"]):
-                    spec["model"]["vocab"][token["id"]][0] = f"\0 {token['id']}"
         self._bos, self._eos, self._keep_special = bos, eos, keep_special
         self._specials = [token["content"] for token in added if token["special"]]
+        if isinstance(pieces := spec["model"]["vocab"], list) and not keep_special:
+            # Unigram models would find the spellings among their own pieces, so those get other names.
+            for token in added:
+                if token["special"] and token["id"] < len(pieces):
+                    pieces[token["id"]][0] = token["content"] = f"\0 {token['id']}"
         self._reference = Tokenizer.from_buffer(orjson.dumps(spec))
         self._reference.encode_special_tokens = not keep_special
         self._exactly: Encode = partial(_by_tokenizers, self._reference)
@@ -83,11 +83,9 @@ class Encoder:
     def encode(self, texts: list[str]) -> Encoded:
         ids, lengths = self._unmarked(texts)
         if self._bos is not None:
-            lacking = self._lacking(ids, lengths, self._bos, np.cumsum(lengths) - lengths)
-            ids, lengths = (
-                np.insert(ids, (np.cumsum(lengths) - lengths)[lacking], self._bos),
-                lengths + lacking,
-            )
+            starts = np.cumsum(lengths) - lengths
+            lacking = self._lacking(ids, lengths, self._bos, starts)
+            ids, lengths = np.insert(ids, starts[lacking], self._bos), lengths + lacking
         if self._eos is not None:
             # Where BOS and EOS are one token, an empty document has both.
             lacking = self._lacking(ids, lengths - (self._bos is not None), self._eos, np.cumsum(lengths) - 1)

@@ -10,6 +10,7 @@ import tempfile
 import unicodedata
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,10 @@ LLAMA_3_RULE = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_RULE = LLAMA_3_RULE.replace(r"\p{N}{1,3}", r"\p{N}")
-# A tab before punctuation, a line of only blanks, or a space from outside ASCII.
-_ODD_BLANKS = r"[^\S ](?:(?<=\t)[^\sA-Za-z0-9]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))"
+# A tab before a character from outside ASCII, a line of only blanks, or a space from outside ASCII.
+_ODD_BLANKS = r"[^\S ](?:(?<=\t)[^\s!-~]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))"
+# Under those two rules a tab before punctuation is a piece of its own, which tokie must be handed apart.
+_LONE_TAB = re.compile(r"(\t)(?=[!-/:-@\[-`{-~])")
 UNIGRAM = ("Precompiled", "WhitespaceSplit", "Metaspace")  # T5's steps; tokie gets only its ASCII
 # By the steps of the pre-tokenizer: what tokie splits differently, beside untrusted characters.
 HARD_SPOTS = {
@@ -107,6 +110,7 @@ class FastEncoder:
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
         words = [*avoid, *(word["content"] for word in added if word not in runs)]
         self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
+        self._parts_at_tabs = HARD_SPOTS[steps] == _ODD_BLANKS
         self._composes = bool(steps_in(spec, "normalizer"))
         self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - dict(spec["model"]["vocab"]).keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
@@ -130,7 +134,11 @@ class FastEncoder:
         )
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        return self._tokie.encode_batch_flat(texts, add_special_tokens=False)
+        if not (self._parts_at_tabs and texts):
+            return self._tokie.encode_batch_flat(texts, add_special_tokens=False)
+        parts = [_LONE_TAB.split(text) if "\t" in text else [text] for text in texts]
+        ids, lengths = self._tokie.encode_batch_flat(list(chain(*parts)), add_special_tokens=False)
+        return ids, np.add.reduceat(lengths, np.cumsum([0, *map(len, parts[:-1])]))
 
     def words_to_avoid(self, reference: Tokenizer) -> tuple[str, ...] | None:
         """Try every token's own text. None: tokie differs in a way that avoiding words does not cure."""
