@@ -30,6 +30,7 @@ LLAMA_3_RULE = (
 QWEN_RULE = LLAMA_3_RULE.replace(r"\p{N}{1,3}", r"\p{N}")
 # A tab before a character from outside ASCII, a line of only blanks, or a space from outside ASCII.
 _ODD_BLANKS = r"[^\S ](?:(?<=\t)[^\s!-~]|(?<=[\r\n])[^\S\r\n]+[\r\n]|(?<![\t\r\n]))"
+_BLANK_LINE = r"[\r\n][ \t]+[\r\n]"  # the only one of these in ASCII, and much quicker to search for
 # Under those two rules a tab before punctuation is a piece of its own, which tokie must be handed apart.
 _LONE_TAB = re.compile(r"(\t)(?=[!-/:-@\[-`{-~])")
 UNIGRAM = ("Precompiled", "WhitespaceSplit", "Metaspace")  # T5's steps; tokie gets only its ASCII
@@ -111,6 +112,7 @@ class FastEncoder:
         words = [*avoid, *(word["content"] for word in added if word not in runs)]
         self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
         self._parts_at_tabs = HARD_SPOTS[steps] == _ODD_BLANKS
+        self._hard_ascii_spot = re.compile(_BLANK_LINE).search if self._parts_at_tabs else self._hard_spot
         self._composes = bool(steps_in(spec, "normalizer"))
         self._lacking = set(pre_tokenizers.ByteLevel.alphabet()) - dict(spec["model"]["vocab"]).keys()
         self._spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str
@@ -129,7 +131,7 @@ class FastEncoder:
             and not (unusual and self._is_unigram)
             and (not unusual or all(map(self._trusts, set(unusual.decode()))))
             and not (unusual and self._composes and not unicodedata.is_normalized("NFC", segment))
-            and not self._hard_spot(segment)
+            and not (self._hard_spot if unusual else self._hard_ascii_spot)(segment)
             and not (self._hard_word if unusual else self._hard_ascii_word)(segment)
         )
 
