@@ -128,7 +128,7 @@ def test_a_save_to_disk_folder_gives_its_listed_files(tmp_path):
     for name in ("cache-1f.arrow", "data-00000-of-00001.arrow"):
         with pa.ipc.new_stream(folder / name, table.schema) as writer:
             writer.write_table(table)
-    assert corpus_of(tmp_path, folder) == TEXTS
+    assert corpus_of(tmp_path, folder) == corpus_of(tmp_path / "glob", folder / "*.arrow") == TEXTS
     (folder / name).unlink()
     with pytest.raises(BadInput, match=f"missing: .*{name}"):
         prepared(folder, tmp_path / "other")

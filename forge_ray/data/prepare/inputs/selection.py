@@ -32,6 +32,7 @@ DATA_OR_NOTES = (".json", ".csv", ".tsv")
 UNREADABLE_DATA = (".zip", ".7z", ".rar", ".tar", ".tgz", ".lz4", ".br", ".xlsx", ".orc", ".avro")
 MOST_PROBED = 100  # more files than this are no description of something else
 SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval|held-?out)(?![a-z])")
+MAP_CACHE = re.compile(r"/cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
 COMPARED_DOCUMENTS = 5
 COPY = re.compile(r"( ?\(\d+\)|[-_ ]+copy( \d+)?)$", re.IGNORECASE)
 
@@ -96,7 +97,8 @@ def _describe(location: str, file: File) -> Source | None:
 
 def _stale_arrow_files(files: dict[str, File]) -> set[str]:
     """In a folder from `save_to_disk`, all but the listed files. `map` leaves altered copies there."""
-    stale: set[str] = set()
+    stale = {place for place in files if MAP_CACHE.search(place)}
+    stale = stale if len(stale) < len(files) else set()  # the user named them
     for parent in [place.removesuffix("/state.json") for place in files if place.endswith("/state.json")]:
         try:
             entries = orjson.loads(Folder(parent).read("state.json"))["_data_files"]
