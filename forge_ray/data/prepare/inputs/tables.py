@@ -2,8 +2,9 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 import pyarrow as pa
 
@@ -20,17 +21,23 @@ from forge_ray.data.prepare.inputs.text_files import contents, head_of
 from forge_ray.errors import BadInput
 
 DELIMITERS = ",\t;|"
+ABOVE_HEADER = re.compile(r'[\s,;|]*|"?sep=.[\s",;]*')  # an empty row, or Excel's hint
 BATCH_ROWS = 8  # so few, because a row's size is known only once it is decoded
 BUFFER_BYTES = 2**21
+
+
+class NoSuchColumn(BadInput):
+    """A CSV file lacks the text's column, so it may not be part of the corpus at all."""
 
 
 def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Iterator[list[Record]]:
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     head, blocks = head_of(contents(file, source))
     first_lines = list(_lines([head], source))
-    header_line = next((line for line in first_lines if line.strip(DELIMITERS + " \r\n")), None)
-    if header_line is None:
+    above = len(list(takewhile(ABOVE_HEADER.fullmatch, first_lines)))
+    if above == len(first_lines):
         return
+    header_line = first_lines[above]
     delimiter, header, column = _header(header_line, source, reading.text_field)
     # Spreadsheets quote the cells of a TSV file. Most programs do not, and then a quote is text.
     is_quoted = delimiter != "\t" or _follows_quoting(first_lines, delimiter)
@@ -44,14 +51,14 @@ def csv_rows(file: io.BufferedReader, source: Source, reading: Reading) -> Itera
     began = 1
     try:
         for row in rows:
-            if not "".join(row).strip() or (began <= first_lines.index(header_line) + 1) or row == header:
+            if not "".join(row).strip() or began <= above + 1 or row == header:
                 yield [None]
             elif len(row) <= column or any(row[len(header) :]):
                 yield [
                     f"it has {len(row)} cells under {len(header)} columns; quote a cell with {delimiter!r}"
                 ]
             else:
-                yield [row[column].encode(errors="surrogateescape")]
+                yield [row[column].encode(errors="surrogateescape") or None]
             began = rows.line_num + 1
     except csv.Error as error:
         # Where the next row begins is unknown, so --skip-bad could lose any number of them.
@@ -74,7 +81,7 @@ def _header(line: str, source: Source, text_field: str) -> tuple[str, list[str],
         if columns:
             return delimiter, header, columns[0]
     found = [name[:40] for name in max(splits.values(), key=len)[:20]]
-    raise BadInput(
+    raise NoSuchColumn(
         f"{source.location} has no column {text_field!r}. Its first line must name the columns, "
         f"and has {found}. Choose one with --text-field, or remove what is above the names."
     )
