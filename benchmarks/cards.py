@@ -66,8 +66,9 @@ def measure(job):
         return {"refusal": str(refusal)}
     workers, micro_batch = job.cluster.min_workers, job.train.micro_batch
     estimate = device_bytes(job, workers, micro_batch, "cuda") + machine.workspace_bytes
-    # Micro-batches after the second add nothing new.
-    rows = min(-(-job.train.global_batch // workers), 2 * micro_batch)
+    # Two full micro-batches, and a shorter one if the job has any. More would add nothing new.
+    rows = -(-job.train.global_batch // workers)
+    rows = min(rows, 3 * micro_batch - 1 if rows % micro_batch else 2 * micro_batch)
     tokens = np.zeros((rows, job.data.seq_len), np.int64)
     documents = (tokens + np.arange(job.data.seq_len) // 500) if job.data.mask_documents else None
     torch.backends.cuda.enable_math_sdp(False)  # so that needing it is an error

@@ -3,7 +3,6 @@
 import re
 import shlex
 import sys
-import unicodedata
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -16,10 +15,10 @@ from forge_ray.data.dataset import documents, open_dataset
 from forge_ray.data.manifest import TOKENIZER, Manifest, contents_fingerprint, damaged, read_manifest
 from forge_ray.data.stream import Stream, TokenizerInfo
 from forge_ray.errors import BadInput
+from forge_ray.metrics.lines import printable
 from forge_ray.storage import Folder
 
 SHOWN_SOURCES = 5
-UNSAFE = ("Cc", "Cf", "Cs")  # controls, formats, and the bytes of a name that is not UTF-8
 
 
 def inspect(location: str, ids: bool, verify: bool, step: int | None) -> None:
@@ -38,13 +37,7 @@ def inspect(location: str, ids: bool, verify: bool, step: int | None) -> None:
     else:
         lines = _summary(folder, verify)
     for line in lines:
-        print(harmless(line))
-
-
-def harmless(text: str) -> str:
-    """Data may hold escape sequences and direction marks, which a terminal would obey."""
-    unsafe = {each for each in set(text) - {"\n", "\t"} if unicodedata.category(each) in UNSAFE}
-    return text.translate({ord(each): ascii(each)[1:-1] for each in unsafe})
+        print(printable(line))
 
 
 def _tokenizer(info: TokenizerInfo) -> Tokenizer:

@@ -8,25 +8,18 @@ from contextlib import AbstractContextManager
 
 from forge_ray.cluster.connect import cluster_is_named
 from forge_ray.cluster.prepare import cluster_workers
-from forge_ray.commands.inspect import harmless
 from forge_ray.data.prepare.first_pass import BLOCK_BYTES
 from forge_ray.data.prepare.pipeline import Plan, Request, make_plan, prepare
 from forge_ray.data.prepare.workers import IN_PROCESS, Workers, local_pool
-from forge_ray.errors import BadInput, ForgeError
+from forge_ray.errors import BadInput
+from forge_ray.metrics.lines import printable
 
 
 def say(line: str) -> None:
-    print(harmless(line), flush=True)
+    print(printable(line), flush=True)
 
 
 def run_prepare(request: Request, workers: int | None = None) -> None:
-    try:
-        _run(request, workers)
-    except ForgeError as error:  # it may quote a file's name or contents
-        raise type(error)(harmless(str(error))) from None
-
-
-def _run(request: Request, workers: int | None) -> None:
     began = time.monotonic()
     plan = make_plan(request, say)
     if "_ray_pkg_" in plan.output.uri:

@@ -51,7 +51,8 @@ class Muon:
         ]
         if weights and (local := next(iter(weights.values())).local).is_cuda:
             # NCCL makes its buffers for this at the first use. After a step, torch may hold all memory.
-            dist.all_to_all_single(*local.new_zeros(2, group.size()), group=group)
+            sent, received = local.new_zeros(2, group.size())
+            dist.all_to_all_single(received, sent, group=group)
 
     def step(
         self, gradients: dict[str, Tensor], divisor: Tensor, skip: Tensor, lr: float, weight_decay: float

@@ -1,7 +1,10 @@
 """How numbers, steps and events read in a log."""
 
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
+
+UNSAFE = ("Cc", "Cf", "Cs")  # controls, formats, and the bytes of a name that is not UTF-8
 
 
 def duration(seconds: float) -> str:
@@ -59,5 +62,6 @@ def event_line(event: Mapping[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters in a name or message must not drive the terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+    """Names, messages and data may hold escape sequences and direction marks, which a terminal would obey."""
+    unsafe = {each for each in set(text) - {"\n", "\t"} if unicodedata.category(each) in UNSAFE}
+    return text.translate({ord(each): ascii(each)[1:-1] for each in unsafe})

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
-from forge_ray.commands.inspect import harmless
+from forge_ray.metrics.lines import printable
 from tests.support.cluster import LocalCluster
 from tests.support.datasets import GPT2, cached_tokenizer, jsonl, numbered_texts
 from tests.support.jobs import FORGE_RAY, forge_ray, json_lines
@@ -40,7 +40,7 @@ def test_a_small_file_without_ray_or_torch(tmp_path):
 
 
 def test_text_cannot_steer_the_terminal():
-    assert harmless("é\x1b[2J\r\x9b\u202e\tb\n") == "é\\x1b[2J\\r\\x9b\\u202e\tb\n"
+    assert printable("é\x1b[2J\r\x9b\u202e\tb\n") == "é\\x1b[2J\\r\\x9b\\u202e\tb\n"
 
 
 def test_a_killed_pool_leaves_no_worker_and_a_cluster_gives_the_same_bytes(tmp_path):
