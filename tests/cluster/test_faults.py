@@ -78,8 +78,8 @@ def test_a_cluster_that_scales_up_with_gpus_is_not_used_for_its_cpus(tmp_path):
     with LocalCluster() as cluster, start_job(tmp_path, "cluster.max_workers=1", env=cluster.env) as job:
         job.until(lambda: "Run " in job.log, "the submission")
         cluster.add_node(num_gpus=1, env_vars={"CUDA_VISIBLE_DEVICES": "GPU-absent"})
-        job.ends(code=1)
-    assert "Workers keep failing to start" in job.log
+        job.ends(code=2)
+    assert "cannot use its GPU" in job.log
     assert "CUDA" in job.log
 
 
