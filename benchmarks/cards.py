@@ -58,7 +58,7 @@ def job_named(name):
 
 
 def measure(job):
-    """Two steps as rank 0 of `min_workers`, or the refusal."""
+    """The third step as rank 0 of `min_workers`, or the refusal."""
     machine = Machine("node", "host", "", 0, **describe_gpu(0))
     try:
         job = fitted(job, machine, 0, 1)
@@ -76,7 +76,7 @@ def measure(job):
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=workers, device_id=device)
     engine = Engine(updated(job, {"train.global_batch": rows * workers}), device, 1)
-    for step in (1, 2):
+    for step in (1, 2, 3):
         torch.cuda.reset_peak_memory_stats()
         waits = driver.syncs
         engine.step(step, Batch(tokens, tokens, tokens[:, 0], documents)).wait()

@@ -38,7 +38,7 @@ def test_your_own_block_whose_config_toml_alone_gives_the_same_losses(shared_clu
     job = through_the_loss_of_a_node(shared_cluster, tmp_path, "jobs/own_model.py")
     losses = job.losses()
     length = [f"train.steps={len(losses)}", "optimizer.decay_share=0"]
-    command = [*FORGE_RAY, "train", f"{job.run}/config.toml"]
+    command = [*FORGE_RAY, "train", f"{job.run}/config.toml", "--trust-code"]
     with start_job(tmp_path, *length, env=shared_cluster.env, command=command, name="again") as again:
         again.ends()
     assert again.losses() == pytest.approx(losses, abs=1e-5)
