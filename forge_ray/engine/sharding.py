@@ -34,3 +34,13 @@ def shard(
             # Each unit needs both, or it averages. The step divides once, by the global token count.
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
+    if mesh.device_type == "cuda" and mesh.size(mesh.ndim - 1) == 1:
+        root.register_forward_pre_hook(_reduce_on_the_main_stream)
+
+
+def _reduce_on_the_main_stream(root: Any, _: object) -> None:
+    """A lone shard has no scatter to overlap.
+
+    Torch caches memory by stream, so FSDP's own would keep a second set of gradients beside the summed ones.
+    """
+    root._get_fsdp_state()._comm_ctx.reduce_scatter_stream = torch.cuda.current_stream()

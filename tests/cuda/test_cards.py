@@ -10,7 +10,7 @@ MASKED = "data.mask_documents=true"
 JOBS = {
     "T4": ["tiny.py", "smollm2_continued.py", f"moe_small.py {MASKED}", "tiny.py model.head_dim=6"],
     "A100": [f"moe_small.py {MASKED}", f"own_model.py {MASKED}"],
-    "H100": [f"llama_1b.py {MASKED}", "llama_8b.py"],
+    "H100": [f"llama_1b.py {MASKED}", "llama_8b.py", "llama-3b"],
 }
 
 
