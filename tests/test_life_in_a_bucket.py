@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 from unittest import mock
 
@@ -28,7 +29,7 @@ def test_a_killed_prepare_resumes_to_the_same_dataset(bucket, tmp_path):
         for name in ("a", "deep/b"):
             raw.write(f"{name}.jsonl", jsonl(numbered_texts(1000, name)))
 
-    def files_written(folder, killed_at=None):
+    def receipts_written(folder, killed_at=None):
         written, write = [], Folder.write
 
         def noting(self, name, *arguments, **options):
@@ -39,12 +40,12 @@ def test_a_killed_prepare_resumes_to_the_same_dataset(bucket, tmp_path):
 
         with mock.patch.object(Folder, "write", noting), contextlib.suppress(KeyboardInterrupt):
             prepared(folder / "raw", folder / "data")
-        return {path for path in written if "/unfinished/" in path and not path.endswith("begun.json")}
+        return {path for path in written if re.search(r"/unfinished/[0-9a-f]+\.json$", path)}
 
-    files_written(local)
-    before = files_written(bucket, killed_at="/shards/")
+    receipts_written(local)
+    before = receipts_written(bucket, killed_at="/shards/")
     assert before and not bucket.exists("data/manifest.json")
-    assert not before & files_written(bucket)
+    assert not before & receipts_written(bucket)
     manifests = [each.read_json("data/manifest.json")["splits"] for each in (bucket, local)]
     assert manifests[0] == manifests[1]
     assert (bucket / "data").sizes().keys() == (local / "data").sizes().keys()

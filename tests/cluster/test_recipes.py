@@ -27,7 +27,9 @@ def test_experts_with_muon_and_overlapped_copies(shared_cluster, tmp_path):
     sizes = [f"model.{each}" for each in SMALL_EXPERTS.split()]
     settings = ["data.seq_len=32", "checkpoint.overlap=true", *sizes]
     job = through_the_loss_of_a_node(shared_cluster, tmp_path, "jobs/moe_small.py", *settings)
-    losses = job.losses()
+    # How long the job ran depends on the machine, and routing amplifies rounding with every step.
+    last = job.events("regroup")[0]["step"] + 30
+    losses = {step: loss for step, loss in job.losses().items() if step <= last}
     assert losses == pytest.approx(
         undisturbed_losses(latest_submission(job.run).job(), len(losses)), abs=1e-4
     )

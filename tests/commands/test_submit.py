@@ -64,7 +64,7 @@ def test_ray_job_submit_trains_in_bf16_and_compiled(ray_cli, real_text, tmp_path
     assert last["train/loss"] < first["train/loss"]
     assert 0 < last["smoothed/mfu"] < 1
     assert result.stdout.count("step 20/20") == 1
-    assert "WANDB_API_KEY" in result.stdout
+    assert "W&B: recorded offline" in result.stdout
     assert "forge-ray sync" in result.stdout
 
 

@@ -3,10 +3,12 @@
 import gzip
 import json
 import os
+import re
 
 import pyarrow as pa
 import pytest
 
+from forge_ray.cli.exits import plain_errors
 from forge_ray.commands.prepare import run_prepare
 from forge_ray.data.prepare.pipeline import Request
 from forge_ray.errors import BadInput
@@ -138,6 +140,11 @@ def test_file_names_stay_text(tmp_path, capsys):
     def run(given, output):
         run_prepare(Request([str(given)], str(tmp_path / output), "bytes"))
 
+    def refusal(given, output):
+        with pytest.raises(SystemExit, match="2"), plain_errors():
+            run(given, output)
+        return capsys.readouterr().err
+
     odd = os.fsdecode(b"caf\xe9")
     folder = folder_of(tmp_path, {"a.jsonl": DATA, f"{odd}.png": b"", "\x1b[2J.png": b""})
     run(folder, "out")
@@ -145,9 +152,7 @@ def test_file_names_stay_text(tmp_path, capsys):
     assert r"\x1b[2J.png" in said
     assert r"caf\udce9.png" in said
     (folder / "\x1b[2J.jsonl").write_text("broken")
-    with pytest.raises(BadInput, match=r"\\x1b\[2J\.jsonl, line 1"):
-        run(folder, "other")
+    assert r"\x1b[2J.jsonl, line 1" in refusal(folder, "other")
     (folder / f"{odd}.jsonl").write_bytes(OTHER)
     for given, output in ((folder, "other"), (folder / f"{odd}.jsonl", "other"), (folder / "a.jsonl", odd)):
-        with pytest.raises(BadInput, match=r"caf\\udce9.* is not UTF-8"):
-            run(given, output)
+        assert re.search(r"caf\\udce9.* is not UTF-8", refusal(given, output))
