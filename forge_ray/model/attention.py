@@ -15,7 +15,7 @@ from forge_ray.model.cpu_attention import causal_attention
 CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()  # which torch's own attention kernel is tuned for
 HEAD_DIM_MULTIPLE = 8
 MAX_FLASH_HEAD_DIM = 256
-# torch 2.11 takes grouped heads without being told.
+# torch 2.11, on which the GPU benchmarks also run, takes grouped heads without being told.
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
