@@ -15,7 +15,7 @@ from tests.support.ray_head import ray_head
 from tests.support.real_text import prepare_real_text
 from tests.support.servers import wait_for
 
-# All 16 layers need 15 GB of disk and 20 GB of memory.
+# TEST_LAYERS=16 is the whole model, whose checkpoint takes 13 GB.
 LAYERS = os.environ.get("TEST_LAYERS", "2")
 
 
