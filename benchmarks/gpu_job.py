@@ -24,7 +24,7 @@ NO_TRACKERS = ["metrics.enable_mlflow=false", "metrics.enable_wandb=false"]
 
 def main(folder, more):
     settings = "model.vocab_size=128256 train.global_batch=64 train.steps=24 metrics.log_interval=1"
-    with ray_head(folder, f"--object-store-memory={36 * 2**30}") as ray:
+    with ray_head(folder, f"--num-gpus={torch.cuda.device_count()}") as ray:
         job = ["jobs/llama_1b.py", *settings.split(), "cluster.max_workers=1", *NO_TRACKERS, *more]
         result = ray("job", "submit", *job, f"run.storage={folder}")
     print(result.stdout, result.stderr)
