@@ -118,9 +118,11 @@ class Roster:
         return machine.lacks_bf16 and self._job.train.dtype == "auto"
 
     def _has_the_dtype(self, machine: Machine) -> bool:
-        """A group has one dtype. Left open, it is bf16, or float32 while there are only GPUs without."""
-        is_open = machine.gpu_name and self._job.train.dtype == "auto"
-        return not is_open or machine.has_bf16 == self._assignment.need.bf16
+        """A group has one dtype. Left open, it is bf16, or float32 while the run has GPUs without."""
+        if not machine.gpu_name or self._job.train.dtype != "auto":
+            return True
+        uses_bf16 = self._assignment.need.bf16 or all(each.machine.has_bf16 for each in self.pool.arrived)
+        return machine.has_bf16 == uses_bf16
 
     def _choose_dtype(self) -> None:
         """The run turns to bf16, for good, once the GPUs that have it can carry it alone."""
