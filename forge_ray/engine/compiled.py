@@ -18,6 +18,8 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "use_static_cuda_launcher": False,
     # Or a norm's backward pass would be compiled once for few rows and again for many.
     "triton.mix_order_reduction_non_strict_mode": True,
+    # Stated so that it is part of the cache's key. Code cached for another vector width corrupts memory.
+    "cpp.simdlen": {"AVX2": 256, "AVX512": 512}.get(torch.backends.cpu.get_cpu_capability()),
 }
 
 

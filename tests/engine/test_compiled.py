@@ -1,10 +1,16 @@
+import os
+import subprocess
+import sys
+
 import pytest
+import torch
 from torch._dynamo.utils import counters
 
 from forge_ray.engine.compiled import require_compiler
 from forge_ray.engine.engine import warm_up
 from forge_ray.errors import BadInput
 from tests.support.ranks import CPU, on_ranks, small_job, train
+from tests.support.servers import CHECKOUT
 
 
 def graphs_so_far():
@@ -32,3 +38,23 @@ def test_a_missing_compiler_is_named_with_the_way_out(monkeypatch):
     monkeypatch.setenv("CXX", "absent++")
     with pytest.raises(BadInput, match=r"absent\+\+.*train\.compile=false"):
         require_compiler(CPU)
+
+
+COMPILED_LOSS = """
+import torch
+from forge_ray.engine.compiled import for_any_rows
+from forge_ray.engine.loss import losses_and_gradient
+
+inputs = torch.randn(72, 320).bfloat16(), torch.arange(72), 0.0
+compiled = for_any_rows(losses_and_gradient)(*inputs)
+torch.testing.assert_close(compiled, losses_and_gradient(*inputs), atol=0.02, rtol=0.02)
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs two vector widths")
+def test_processors_with_other_vector_widths_can_share_the_compile_cache(tmp_path):
+    for capability in ("avx2", "avx512"):
+        variables = {"ATEN_CPU_CAPABILITY": capability, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        subprocess.run(
+            [sys.executable, "-c", COMPILED_LOSS], env=os.environ | variables, cwd=CHECKOUT, check=True
+        )
