@@ -27,14 +27,14 @@ from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import rank_rows
 from forge_ray.data.stream import Stream
-from forge_ray.engine.engine import Engine, warm_up
-from forge_ray.engine.fit import choose_micro_batch, device_bytes
-from forge_ray.engine.gpu_check import check_gpus, keep_nccl_log
-from forge_ray.engine.machine import CUDA_ENVIRONMENT
-from forge_ray.engine.process_group import Aborted, ProcessGroup, open_store
-from forge_ray.model.shape import resolve_model
+from forge_ray.elastic.worker.gpu_check import check_gpus, keep_nccl_log
+from forge_ray.elastic.worker.process_group import Aborted, ProcessGroup, open_store
+from forge_ray.models.shape import resolve_model
 from forge_ray.profiling.memory import GIB
 from forge_ray.profiling.sampler import device_sampler
+from forge_ray.train.engine import Engine, warm_up
+from forge_ray.train.fit import choose_micro_batch, device_bytes
+from forge_ray.train.machine import CUDA_ENVIRONMENT
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ.get("PEER_GPU", 0))) if ON_GPU else torch.device("cpu")

@@ -21,13 +21,13 @@ import torch.distributed as dist
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import Batch
-from forge_ray.engine.engine import Engine
-from forge_ray.engine.fit import device_bytes
-from forge_ray.engine.gpu_check import describe_gpu
-from forge_ray.engine.machine import GIB, Machine, fitted
+from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
-from forge_ray.model.shape import resolve_model
-from forge_ray.model.sizes import PRESETS
+from forge_ray.models.shape import resolve_model
+from forge_ray.models.sizes import PRESETS
+from forge_ray.train.engine import Engine
+from forge_ray.train.fit import device_bytes
+from forge_ray.train.machine import GIB, Machine, fitted
 from tests.cuda.driver import driver
 
 CHECKOUT = Path(__file__).parents[1]

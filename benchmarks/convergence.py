@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 from forge_ray.config import Data, Job, Model, Optimizer, Train
 from forge_ray.data.stream import Stream
-from forge_ray.engine.device import keep_freed_memory
-from forge_ray.engine.engine import Engine
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.shape import resolve_model
+from forge_ray.train.device import keep_freed_memory
+from forge_ray.train.engine import Engine
 
 MODEL = Model(dim=128, n_layers=4, n_heads=4, n_kv_heads=2, ffn_dim=384)
 ROWS, SEQ_LEN = 32, 128

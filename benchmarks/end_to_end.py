@@ -45,7 +45,7 @@ def serve_bare_engine(settings, pipe):
     import torch
     import torch.distributed as dist
 
-    from forge_ray.engine.engine import Engine, warm_up
+    from forge_ray.train.engine import Engine, warm_up
 
     plan, device = make_plan(job_from_arguments(settings)), torch.device("cpu")
     torch.set_num_threads(int(plan.job.cluster.cpus_per_worker))

@@ -8,7 +8,7 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 declare -A minutes=([tests]=8 [speed]=7 [fp8]=8 [state]=5 [job]=6 [scaling]=6)
 
 tests() {
-  python -m pytest --numprocesses 4 -m gpu tests/engine/test_gpu.py tests/metrics/test_peaks.py tests/profiling
+  python -m pytest --numprocesses 4 -m gpu tests/train/test_gpu.py tests/metrics/test_peaks.py tests/profiling
 }
 speed() {
   python -m benchmarks.throughput --profile --only ours ours-masked

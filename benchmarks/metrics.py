@@ -14,11 +14,11 @@ from pathlib import Path
 import psutil
 
 from forge_ray.cluster.connect import connected
-from forge_ray.metrics.group import INTERVAL_PEAKS, REDUCTIONS, WITH_MEAN_AND_MIN
 from forge_ray.metrics.history import history
-from forge_ray.metrics.journal import MERGED_SIZES, Journal
+from forge_ray.metrics.hub.group import INTERVAL_PEAKS, REDUCTIONS, WITH_MEAN_AND_MIN
+from forge_ray.metrics.journal.segments import MERGED_SIZES, Journal
+from forge_ray.metrics.journal.summary import latest_summary
 from forge_ray.metrics.reports import Batch, StepReport, send_interval
-from forge_ray.metrics.summary import latest_summary
 from tests.support.jobs import FORGE_RAY, start_job
 from tests.support.trackers import MLflowServer, WandbServer
 from tests.support.watching import BEGAN, simulated, submit, worker

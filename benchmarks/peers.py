@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from forge_ray.model.hf_config import config_json
-from forge_ray.model.sizes import sizes_of
+from forge_ray.models.hf_config import config_json
+from forge_ray.models.sizes import sizes_of
 
 
 def transformers_step(job, device, micro_batches, *, compiles):

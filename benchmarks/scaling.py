@@ -20,10 +20,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from forge_ray.config import Data, Job, Model, Train
 from forge_ray.data.batch import Batch
-from forge_ray.engine import sharding
-from forge_ray.engine.engine import Engine
-from forge_ray.engine.fit import device_bytes
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.shape import resolve_model
+from forge_ray.train import sharding
+from forge_ray.train.engine import Engine
+from forge_ray.train.fit import device_bytes
 
 RANKS_PER_NODE = 8
 

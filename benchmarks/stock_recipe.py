@@ -24,9 +24,9 @@ def train(config):
     from forge_ray.config import Job, Model, Train
     from forge_ray.data.batch import rank_rows
     from forge_ray.data.stream import Stream
-    from forge_ray.engine.device import keep_freed_memory
-    from forge_ray.engine.engine import Engine
-    from forge_ray.model.shape import resolve_model
+    from forge_ray.models.shape import resolve_model
+    from forge_ray.train.device import keep_freed_memory
+    from forge_ray.train.engine import Engine
 
     context = ray.train.get_context()
     rank, world_size = context.get_world_rank(), context.get_world_size()

@@ -24,12 +24,12 @@ from benchmarks.peers import PEERS
 from forge_ray.config import Data, Job, Model, Train
 from forge_ray.config.parse import updated
 from forge_ray.data.batch import Batch
-from forge_ray.engine.device import keep_freed_memory
-from forge_ray.engine.engine import Engine
-from forge_ray.engine.fit import choose_micro_batch
-from forge_ray.engine.machine import CUDA_ENVIRONMENT
-from forge_ray.metrics.peaks import listed_peak
-from forge_ray.model.shape import flops_per_token, resolve_model
+from forge_ray.metrics.worker.peaks import listed_peak
+from forge_ray.models.shape import flops_per_token, resolve_model
+from forge_ray.train.device import keep_freed_memory
+from forge_ray.train.engine import Engine
+from forge_ray.train.fit import choose_micro_batch
+from forge_ray.train.machine import CUDA_ENVIRONMENT
 from tests.support.servers import free_port
 
 ON_GPU = torch.cuda.is_available()

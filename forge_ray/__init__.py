@@ -13,7 +13,7 @@ _HOMES = {
     "Opened": "forge_ray.metrics.trackers.base",
     "save_allocator_snapshot": "forge_ray.profiling.memory",
     "MetricsTracker": "forge_ray.cluster.tracker",
-    "compute_mfu": "forge_ray.metrics.mfu",
+    "compute_mfu": "forge_ray.metrics.worker.mfu",
     "get_memory_stats": "forge_ray.profiling.memory",
     "DeviceMemoryMonitor": "forge_ray.profiling.memory",
     "build_profiler": "forge_ray.profiling.traces",

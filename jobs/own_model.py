@@ -6,7 +6,7 @@ from torch import nn
 
 from forge_ray import main
 from forge_ray.config import Data, Job, Model, Run, Train
-from forge_ray.model.layers import Attention
+from forge_ray.models.layers import Attention
 
 INITIAL_SCALE = 0.5
 

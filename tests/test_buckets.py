@@ -10,9 +10,9 @@ import pytest
 
 from forge_ray import runs, storage
 from forge_ray.commands import stop_requests
-from forge_ray.metrics import collector
-from forge_ray.metrics.journal import Journal
-from forge_ray.metrics.summary import write_summary
+from forge_ray.metrics.hub import collector
+from forge_ray.metrics.journal.segments import Journal
+from forge_ray.metrics.journal.summary import write_summary
 from forge_ray.metrics.trackers import serve
 from forge_ray.metrics.trackers.base import run_info
 from forge_ray.metrics.trackers.follow import Follower

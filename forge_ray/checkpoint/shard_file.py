@@ -14,7 +14,21 @@ from xxhash import xxh3_64_hexdigest
 from forge_ray.checkpoint.catalog import Receipt
 from forge_ray.checkpoint.state import State
 
-DTYPES = {"I64": torch.int64, "F32": torch.float32, "I32": torch.int32, "BF16": torch.bfloat16}
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = 64
 PIECE_BYTES = 64 << 20

@@ -11,7 +11,7 @@ from forge_ray.checkpoint.cadence import Cadence
 from forge_ray.checkpoint.catalog import Receipt
 from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.shard_file import ShardFile
-from forge_ray.checkpoint.shelf import Generation
+from forge_ray.checkpoint.snapshot_store import Generation
 from forge_ray.checkpoint.state import State
 
 # Takes the new generation, the last whole one, and this rank's shard. True once every holder has it.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import torch
+
+    from forge_ray.checkpoint.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class State:
     tensors: dict[str, Shard]
     index: int
     count: int
+
+
+class Checkpointable(Protocol):
+    """What a training loop has saved and restored. Neither method may use a collective."""
+
+    def state(self) -> State:
+        """Asked for again at each save. `index` and `count` stay the same, but tensors may come and go."""
+
+    def load(self, reader: Reader) -> None:
+        """May be called again with older state, after a reader has raised `Damaged` part of the way."""
 
 
 def shard_rows(rows: int, index: int, count: int) -> range:

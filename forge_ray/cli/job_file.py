@@ -11,8 +11,8 @@ from forge_ray.cli.exits import plain_errors
 from forge_ray.config import Job, Optimizer
 from forge_ray.config.parse import MOST_TOML_BYTES, Settings, explain, parse_assignments, parse_toml, updated
 from forge_ray.errors import BadInput
-from forge_ray.model.own_class import IS_LOADING
-from forge_ray.model.own_source import refuse_untrusted
+from forge_ray.models.own_class import IS_LOADING
+from forge_ray.models.own_source import refuse_untrusted
 from forge_ray.runs import latest_submission, submissions
 from forge_ray.storage import Folder, absolute
 
@@ -98,7 +98,7 @@ def _read_toml(location: str) -> tuple[Folder | None, Settings]:
 
 def _parent(reference: str) -> Job:
     """A fork keeps its parent's settings, but for the names of its tracker runs and output folders."""
-    from forge_ray.model.shape import split_step
+    from forge_ray.models.shape import split_step
 
     names = ["mlflow_run_name", "wandb_run_name", "wandb_run_id", "tensorboard_dir"]
     job = latest_submission(Folder(split_step(reference)[0])).job()

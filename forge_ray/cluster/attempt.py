@@ -15,7 +15,7 @@ from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.restore import Restored, restore
-from forge_ray.checkpoint.shelf import placement
+from forge_ray.checkpoint.snapshot_store import placement
 from forge_ray.checkpoint.snapshots import SnapshotSaver
 from forge_ray.checkpoint.state import State, largest_shard_bytes
 from forge_ray.cluster import keeper
@@ -25,19 +25,19 @@ from forge_ray.cluster.tracker import MetricsTracker
 from forge_ray.config.parse import updated
 from forge_ray.data.batch import rank_rows
 from forge_ray.data.stream import steps_after
-from forge_ray.engine.control import Control
-from forge_ray.engine.device import compute_dtype
-from forge_ray.engine.engine import Engine
-from forge_ray.engine.gpu_check import check_gpus
-from forge_ray.engine.loop import train
-from forge_ray.engine.loop_log import StepLog
-from forge_ray.engine.loop_saves import Saves, Wishes
-from forge_ray.engine.process_group import ProcessGroup
-from forge_ray.engine.progress import Progress
-from forge_ray.model.shape import is_run, split_step
+from forge_ray.elastic.worker.control import Control
+from forge_ray.elastic.worker.gpu_check import check_gpus
+from forge_ray.elastic.worker.process_group import ProcessGroup
+from forge_ray.elastic.worker.progress import Progress
+from forge_ray.models.shape import is_run, split_step
 from forge_ray.profiling.memory import save_allocator_snapshot
 from forge_ray.profiling.traces import build_profiler
 from forge_ray.storage import Folder
+from forge_ray.train.device import compute_dtype
+from forge_ray.train.engine import Engine
+from forge_ray.train.loop import train
+from forge_ray.train.loop_log import StepLog
+from forge_ray.train.loop_saves import Saves, Wishes
 
 STORAGE_PATIENCE_SECONDS = 120
 

@@ -7,7 +7,7 @@ from forge_ray.cluster.group import Group, Wreck
 from forge_ray.cluster.keeper import STORE_SHARE
 from forge_ray.cluster.messages import Status
 from forge_ray.cluster.roster import Assignment
-from forge_ray.engine.machine import GIB, state_bytes
+from forge_ray.train.machine import GIB, state_bytes
 
 # Starting an actor takes a moment even where there is room.
 QUIET_WAIT_SECONDS = 10.0

@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError
 
 from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.checkpoint.shelf import Snapshot
+from forge_ray.checkpoint.snapshot_store import Snapshot
 from forge_ray.cluster import nodes
 from forge_ray.cluster.hangs import Hang, find_hang
 from forge_ray.cluster.messages import Failure, Seat, Status

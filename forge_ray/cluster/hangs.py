@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forge_ray.cluster.messages import Status
-from forge_ray.engine.progress import Phase
+from forge_ray.elastic.worker.progress import Phase
 
 # A process that does not even answer is frozen, unless it is loading libraries or compiling.
 SILENT_SECONDS = 8.0

@@ -26,7 +26,7 @@ MOST_OPEN_CALLS = 100_000
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
 class MetricsHub:
     def __init__(self, submission: runs.Submission, watch_spikes: bool) -> None:
-        from forge_ray.metrics.collector import Collector  # only this process needs Parquet
+        from forge_ray.metrics.hub.collector import Collector  # only this process needs Parquet
 
         self._loop = asyncio.get_event_loop()
         self._lines: list[tuple[str, str]] = []

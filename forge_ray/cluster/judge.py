@@ -4,8 +4,8 @@ from forge_ray.cluster.budget import Budget
 from forge_ray.cluster.chronicle import Chronicle, describe_wreck
 from forge_ray.cluster.group import Group, Wreck
 from forge_ray.cluster.roster import Roster
-from forge_ray.engine.machine import Machine
 from forge_ray.errors import ForgeError
+from forge_ray.train.machine import Machine
 
 
 class Judge:

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from forge_ray.checkpoint.catalog import Damaged, Entry, Receipt, Source, shard_name
-from forge_ray.checkpoint.shelf import Generation, Inventory, Shelf, Snapshot, newest_whole
+from forge_ray.checkpoint.snapshot_store import Generation, Inventory, Shelf, Snapshot, newest_whole
 from forge_ray.cluster.nodes import on_node
 from forge_ray.runs import Submission
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.checkpoint.shelf import Snapshot
-from forge_ray.engine.progress import Phase
+from forge_ray.checkpoint.snapshot_store import Snapshot
+from forge_ray.elastic.worker.progress import Phase
 from forge_ray.errors import ForgeError
 
 

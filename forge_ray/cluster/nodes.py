@@ -14,8 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forge_ray.cluster.connect import cluster_is_named
 from forge_ray.config import Job
-from forge_ray.engine.machine import CUDA_ENVIRONMENT, Machine, fitted
 from forge_ray.errors import BadInput
+from forge_ray.train.machine import CUDA_ENVIRONMENT, Machine, fitted
 
 CONNECT_SECONDS = 1.5
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
@@ -135,7 +135,7 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
     """This node as a worker on it would find it."""
     device: dict[str, Any] = {}
     if gpu_index is not None:
-        from forge_ray.engine.gpu_check import describe_gpu  # not at the top: it brings torch
+        from forge_ray.elastic.worker.gpu_check import describe_gpu  # not at the top: it brings torch
 
         device = describe_gpu(gpu_index)
     return Machine(

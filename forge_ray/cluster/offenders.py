@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from forge_ray.engine.machine import Machine
 from forge_ray.storage import Folder
+from forge_ray.train.machine import Machine
 
 FILE = "offences.json"
 FORMAT_VERSION = 1

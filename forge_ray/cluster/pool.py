@@ -17,7 +17,7 @@ from forge_ray.cluster.messages import Status
 from forge_ray.cluster.nodes import Need
 from forge_ray.cluster.worker import TrainWorker
 from forge_ray.config import Job
-from forge_ray.engine.machine import Machine
+from forge_ray.train.machine import Machine
 
 HEARTBEAT_SECONDS = 0.5
 # With no max_workers, this many more than have come are asked for.

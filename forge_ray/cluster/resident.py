@@ -6,14 +6,14 @@ from forge_ray.cluster.hub import Hub
 from forge_ray.config import Job
 from forge_ray.data.batch import Origin
 from forge_ray.data.stream import Stream
-from forge_ray.engine.device import compute_dtype
-from forge_ray.engine.engine import warm_up
-from forge_ray.engine.gpu_check import keep_nccl_log
-from forge_ray.engine.process_group import open_store
+from forge_ray.elastic.worker.gpu_check import keep_nccl_log
+from forge_ray.elastic.worker.process_group import open_store
 from forge_ray.errors import BadInput
-from forge_ray.metrics.peaks import device_peak
 from forge_ray.metrics.spikes import SpikeDetector
+from forge_ray.metrics.worker.peaks import device_peak
 from forge_ray.runs import Submission
+from forge_ray.train.device import compute_dtype
+from forge_ray.train.engine import warm_up
 
 
 class Resident:

@@ -13,9 +13,9 @@ from forge_ray.cluster.messages import Failure
 from forge_ray.cluster.offenders import Offenders
 from forge_ray.cluster.pool import Member, Pool
 from forge_ray.config import Job
-from forge_ray.engine.machine import Machine
 from forge_ray.errors import BadInput, ForgeError
 from forge_ray.runs import Submission
+from forge_ray.train.machine import Machine
 
 DRAIN_POLL_SECONDS = 0.25
 IDLE_SILENCE_SECONDS = 120

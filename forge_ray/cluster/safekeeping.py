@@ -5,7 +5,7 @@ import time
 from ray.exceptions import RayError
 
 from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.checkpoint.shelf import Snapshot
+from forge_ray.checkpoint.snapshot_store import Snapshot
 from forge_ray.cluster.chronicle import Chronicle
 from forge_ray.cluster.keeper import Keepers
 from forge_ray.cluster.messages import Status

@@ -9,9 +9,9 @@ import ray
 import torch
 
 from forge_ray.cluster.hub import Hub
-from forge_ray.metrics.peaks import Peak, device_name, device_peak
-from forge_ray.metrics.reporter import Reporter
 from forge_ray.metrics.reports import Worker
+from forge_ray.metrics.worker.peaks import Peak, device_name, device_peak
+from forge_ray.metrics.worker.reporter import Reporter
 from forge_ray.profiling.sampler import device_sampler
 
 

@@ -17,9 +17,9 @@ import ray
 
 from forge_ray.cluster.messages import Failure, Outcome, Seat, Status
 from forge_ray.cluster.nodes import describe_machine
-from forge_ray.engine.machine import Machine
 from forge_ray.errors import ForgeError
 from forge_ray.imports import without_collecting
+from forge_ray.train.machine import Machine
 
 if TYPE_CHECKING:
     from forge_ray.cluster.attempt import Attempt

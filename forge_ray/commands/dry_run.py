@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from forge_ray.commands.plan import Plan
 from forge_ray.config.parse import to_toml
-from forge_ray.engine.fit import device_bytes
-from forge_ray.engine.machine import staging_bytes, state_bytes
 from forge_ray.metrics.lines import size
-from forge_ray.model.shape import flops_per_token, parameter_count
+from forge_ray.models.shape import flops_per_token, parameter_count
+from forge_ray.train.fit import device_bytes
+from forge_ray.train.machine import staging_bytes, state_bytes
 
 
 def describe(plan: Plan) -> str:

@@ -12,9 +12,9 @@ from forge_ray.data.dataset import open_dataset
 from forge_ray.data.stream import HeldOut, dataset_names, open_held_out
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
-from forge_ray.model.lineage import handed_down_by
-from forge_ray.model.own_source import refuse_untrusted
-from forge_ray.model.shape import is_custom
+from forge_ray.models.lineage import handed_down_by
+from forge_ray.models.own_source import refuse_untrusted
+from forge_ray.models.shape import is_custom
 from forge_ray.storage import Folder
 
 TOKENS_PER_BATCH = {"cpu": 4096, "cuda": 16384}
@@ -84,10 +84,10 @@ def _score(
         import torch
 
         from forge_ray.checkpoint.reader import Reader
-        from forge_ray.engine.device import Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
-        from forge_ray.engine.evaluation import evaluate
-        from forge_ray.engine.loss import Scorer
-        from forge_ray.model.build import build, materialize
+        from forge_ray.models.build import build, materialize
+        from forge_ray.train.device import Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
+        from forge_ray.train.evaluation import evaluate
+        from forge_ray.train.loss import Scorer
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(job, device)

@@ -10,11 +10,11 @@ from forge_ray.config import Job
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.metrics.lines import printable
-from forge_ray.model.hf_files import TOKENIZER_FILE
-from forge_ray.model.layout import Part, layout
-from forge_ray.model.lineage import Inheritance, handed_down_by
-from forge_ray.model.shape import is_custom
-from forge_ray.model.sizes import sizes_of
+from forge_ray.models.hf_files import TOKENIZER_FILE
+from forge_ray.models.layout import Part, layout
+from forge_ray.models.lineage import Inheritance, handed_down_by
+from forge_ray.models.shape import is_custom
+from forge_ray.models.sizes import sizes_of
 from forge_ray.storage import Folder
 
 COPIED_FILES = ("config.toml", "job.py", "submission.json")
@@ -57,7 +57,7 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
         import torch
 
         from forge_ray.checkpoint.reader import Reader
-        from forge_ray.model import hf_weights
+        from forge_ray.models import hf_weights
 
     reader = Reader(entry.source())
     if is_custom(job.model):
@@ -75,7 +75,7 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
 def _write_settings(folder: Folder, submission: runs.Submission, inherited: Inheritance, dtype: str) -> None:
     from tokenizers import Tokenizer
 
-    from forge_ray.model.hf_settings import model_files, tokenizer_files
+    from forge_ray.models.hf_settings import model_files, tokenizer_files
 
     model, trained_with = submission.job().model, submission.record()["tokenizer"]
     tokenizer = Tokenizer.from_buffer(submission.folder.read(TOKENIZER_FILE))

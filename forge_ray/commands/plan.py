@@ -11,15 +11,15 @@ from forge_ray.config.limits import check_limits
 from forge_ray.config.parse import flatten, updated
 from forge_ray.data.batch import Origin
 from forge_ray.data.stream import Stream, fork_origin
-from forge_ray.engine.origin import check_tokenizer, with_checked_origin
-from forge_ray.engine.schedule import default_optimizer, rewarmed
 from forge_ray.errors import BadInput
 from forge_ray.metrics.history import history
-from forge_ray.model.lineage import Inheritance, handed_down_by, inherited_from
-from forge_ray.model.own_source import refuse_untrusted
-from forge_ray.model.shape import is_custom, is_run, resolve_model, split_step
+from forge_ray.models.lineage import Inheritance, handed_down_by, inherited_from
+from forge_ray.models.own_source import refuse_untrusted
+from forge_ray.models.shape import is_custom, is_run, resolve_model, split_step
 from forge_ray.runs import Submission, latest_submission, submissions
 from forge_ray.storage import Folder, absolute
+from forge_ray.train.origin import check_tokenizer, with_checked_origin
+from forge_ray.train.schedule import default_optimizer, rewarmed
 
 OUTPUT_FIELDS = ("run.storage", "metrics.tensorboard_dir", "profiling.trace_dir")
 RAY_UPLOAD_FOLDER = "/runtime_resources/working_dir_files/"

@@ -10,8 +10,8 @@ from typing import Any
 import forge_ray
 from forge_ray.commands.plan import Plan
 from forge_ray.config.parse import to_toml
-from forge_ray.model.hf_files import TOKENIZER_FILE
-from forge_ray.model.shape import flops_per_token, parameter_count, split_step
+from forge_ray.models.hf_files import TOKENIZER_FILE
+from forge_ray.models.shape import flops_per_token, parameter_count, split_step
 from forge_ray.runs import Submission
 
 PACKAGES = ("torch", "ray", "numpy", "pyarrow", "tokenizers", "safetensors")

@@ -6,13 +6,13 @@ from typing import Any
 from forge_ray.config import Job, Model
 from forge_ray.config.learning import OPERATIONAL
 from forge_ray.config.parse import flatten, to_assignment
-from forge_ray.engine.schedule import learning_rate
 from forge_ray.errors import BadInput
-from forge_ray.model.own_source import OWN_CODE, has_same_code
-from forge_ray.model.shape import FREE_OF_WEIGHTS, is_custom
-from forge_ray.model.sizes import SIZE_FIELDS
+from forge_ray.models.own_source import OWN_CODE, has_same_code
+from forge_ray.models.shape import FREE_OF_WEIGHTS, is_custom
+from forge_ray.models.sizes import SIZE_FIELDS
 from forge_ray.runs import Submission, fork_command
 from forge_ray.storage import absolute
+from forge_ray.train.schedule import learning_rate
 
 FREE_SECTIONS = ("cluster.", "checkpoint.", "metrics.", "profiling.")
 FREE_FIELDS = OPERATIONAL | {"run.name", "run.storage", "run.fork_from", "data.cache_gb"}

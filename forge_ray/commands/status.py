@@ -7,7 +7,7 @@ from typing import Any
 from forge_ray import runs
 from forge_ray.checkpoint.catalog import checkpoints
 from forge_ray.metrics import lines
-from forge_ray.metrics.summary import latest_summary, planned_steps
+from forge_ray.metrics.journal.summary import latest_summary, planned_steps
 from forge_ray.metrics.trackers.states import overview, overview_lines
 from forge_ray.storage import Folder
 

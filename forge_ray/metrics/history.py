@@ -9,7 +9,7 @@ import orjson
 import pyarrow as pa
 
 from forge_ray import runs
-from forge_ray.metrics.journal import BOOKKEEPING, Journal
+from forge_ray.metrics.journal.segments import BOOKKEEPING, Journal
 from forge_ray.metrics.reports import Event
 from forge_ray.storage import Folder
 

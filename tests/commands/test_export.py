@@ -19,8 +19,8 @@ from forge_ray.commands.export import export_run
 from forge_ray.commands.plan import make_plan
 from forge_ray.config import Model
 from forge_ray.data.vocabulary import bytes_tokenizer
-from forge_ray.model.build import fill_initial
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.build import fill_initial
+from forge_ray.models.shape import resolve_model
 from tests.support.datasets import dataset_of, numbered_texts, stored_ids
 from tests.support.networks import to_transformers, whole
 from tests.support.plans import as_if_trained

@@ -22,7 +22,7 @@ from forge_ray.config import Data, Model
 from forge_ray.data.stream import open_held_out
 from forge_ray.errors import BadInput
 from forge_ray.metrics.history import history
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.shape import resolve_model
 from forge_ray.storage import Folder
 from tests.support.servers import CHECKOUT
 

@@ -15,9 +15,9 @@ from forge_ray.commands.plan import make_plan
 from forge_ray.commands.provenance import make_record
 from forge_ray.config.limits import LEAST, MOST
 from forge_ray.config.parse import FIELDS
-from forge_ray.engine.machine import GIB, Machine, fitted
-from forge_ray.engine.schedule import learning_rate
 from forge_ray.errors import BadInput
+from forge_ray.train.machine import GIB, Machine, fitted
+from forge_ray.train.schedule import learning_rate
 from tests.support.servers import CHECKOUT
 
 NUMBERS = [0, -1, 1, 10**9, 2**63 - 1, 2**64, 10**30, "9" * 5000, 1e-5, 5e-324, 1e308, "nan", "inf", "1e999"]

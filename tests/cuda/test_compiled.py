@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.cards import job_named
 from forge_ray.data.batch import Batch
-from forge_ray.engine.engine import Engine, warm_up
+from forge_ray.train.engine import Engine, warm_up
 
 SMALL = "llama-34m model.n_layers=1 train.micro_batch=8 cluster.max_workers=2 train.global_batch=8"
 

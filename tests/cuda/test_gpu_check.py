@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from forge_ray.engine import gpu_check
-from forge_ray.engine.control import Control
-from forge_ray.engine.process_group import ProcessGroup, open_store
+from forge_ray.elastic.worker import gpu_check
+from forge_ray.elastic.worker.control import Control
+from forge_ray.elastic.worker.process_group import ProcessGroup, open_store
 from forge_ray.errors import ForgeError
 from tests.cuda.driver import driver
 from tests.support.ranks import CPU, on_ranks
@@ -55,7 +55,7 @@ def test_a_bad_link_is_refused_with_the_gpu_and_the_way_out(monkeypatch, switche
     monkeypatch.setattr(gpu_check, "_matmul_problem", lambda _: None)
     monkeypatch.setattr(gpu_check, "LINK_TEST_SECONDS", 0.2)
     if "init_hangs" in switches:
-        monkeypatch.setattr("forge_ray.engine.process_group.CONNECT_SECONDS", 1)
+        monkeypatch.setattr("forge_ray.elastic.worker.process_group.CONNECT_SECONDS", 1)
     store, device = open_store("127.0.0.1"), torch.device("cuda", 0)
     group = ProcessGroup(device, ("127.0.0.1", store.port))
     control = group.join(0, 1)

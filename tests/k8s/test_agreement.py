@@ -14,13 +14,13 @@ import pytest
 import yaml
 
 import forge_ray
-from forge_ray.checkpoint.shelf import placement
+from forge_ray.checkpoint.snapshot_store import placement
 from forge_ray.cluster.connect import SUPPORTED_RAY
 from forge_ray.cluster.keeper import STORE_SHARE
 from forge_ray.commands.stop_requests import save_on_term_seconds
 from forge_ray.config.parse import parse_assignments, updated
-from forge_ray.engine.machine import GIB, staging_bytes, state_bytes
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.shape import resolve_model
+from forge_ray.train.machine import GIB, staging_bytes, state_bytes
 from tests.k8s.rendered import K8S, OVERLAYS, Overlay, applied_once, monitoring
 from tests.support.servers import CHECKOUT, program
 

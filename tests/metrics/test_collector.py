@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from forge_ray.metrics import wall_time
 from forge_ray.metrics.history import events, history, timeline
+from forge_ray.metrics.journal import wall_time
+from forge_ray.metrics.journal.summary import latest_summary
 from forge_ray.metrics.reports import Batch, make_event
-from forge_ray.metrics.summary import latest_summary
 from forge_ray.storage import Folder
 from tests.support.servers import wait_for
 from tests.support.watching import BEGAN, Simulation, loss_at, simulated, submit, worker

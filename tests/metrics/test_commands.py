@@ -82,7 +82,7 @@ def test_a_newer_summary_is_refused(tmp_path):
 
 def test_watching_needs_neither_torch_nor_ray():
     modules = ", ".join(f"forge_ray.commands.{name}" for name in ("status", "history", "sync", "report"))
-    modules += ", forge_ray.metrics.collector"
+    modules += ", forge_ray.metrics.hub.collector"
     check = f"import sys, {modules}; assert not {{'torch', 'ray'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge_ray.config import Metrics
-from forge_ray.metrics.aggregate import Aggregator, Past
-from forge_ray.metrics.group import Group
-from forge_ray.metrics.join import PATIENCE_SECONDS, SETTLE_SECONDS, Joiner
+from forge_ray.metrics.hub.aggregate import Aggregator, Past
+from forge_ray.metrics.hub.group import Group
+from forge_ray.metrics.hub.join import PATIENCE_SECONDS, SETTLE_SECONDS, Joiner
 from forge_ray.metrics.reports import Batch, StepReport
 from tests.support.watching import worker
 

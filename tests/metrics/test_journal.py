@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from forge_ray.errors import BadInput, ForgeError
-from forge_ray.metrics import journal
-from forge_ray.metrics.journal import Journal
-from forge_ray.metrics.recover import recover
+from forge_ray.metrics.hub.recover import recover
+from forge_ray.metrics.journal import segments as journal
+from forge_ray.metrics.journal.segments import Journal
 from forge_ray.storage import Folder
 from tests.support.watching import submit
 

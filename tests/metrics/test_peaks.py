@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from forge_ray import compute_mfu
-from forge_ray.metrics import peaks
-from forge_ray.metrics.peaks import device_peak, listed_peak
+from forge_ray.metrics.worker import peaks
+from forge_ray.metrics.worker.peaks import device_peak, listed_peak
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 
 import torch
 
-from forge_ray.metrics import reporter
 from forge_ray.metrics.history import history
-from forge_ray.metrics.reporter import Reporter
 from forge_ray.metrics.reports import Receipt
+from forge_ray.metrics.worker import reporter
+from forge_ray.metrics.worker.reporter import Reporter
 from tests.support.servers import wait_for
 from tests.support.watching import simulated, worker
 

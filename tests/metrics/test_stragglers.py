@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forge_ray.metrics.join import Joined
+from forge_ray.metrics.hub.join import Joined
+from forge_ray.metrics.hub.stragglers import Stragglers
 from forge_ray.metrics.reports import StepReport
-from forge_ray.metrics.stragglers import Stragglers
 
 
 def verdicts(usual_seconds, tokens, seed, jitter=0.03):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forge_ray.metrics.totals import MOST_MARKS, Totals
+from forge_ray.metrics.hub.totals import MOST_MARKS, Totals
 
 
 @settings(derandomize=True, deadline=None)

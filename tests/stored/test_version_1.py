@@ -14,10 +14,10 @@ from forge_ray.commands.export import export_run
 from forge_ray.commands.plan import make_plan
 from forge_ray.commands.status import status
 from forge_ray.data.stream import Stream
-from forge_ray.engine.engine import Engine
 from forge_ray.errors import BadInput
 from forge_ray.metrics.history import events, history
 from forge_ray.storage import Folder
+from forge_ray.train.engine import Engine
 from tests.support.datasets import stored_texts
 from tests.support.plans import as_if_trained
 from tests.support.ranks import CPU, on_ranks

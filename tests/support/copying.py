@@ -8,7 +8,7 @@ import torch.distributed as dist
 from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.shard_file import ShardFile
 from forge_ray.data.batch import rank_rows
-from forge_ray.engine.engine import Engine
+from forge_ray.train.engine import Engine
 from tests.support.ranks import uneven_batch
 
 

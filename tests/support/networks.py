@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from forge_ray.model import hf_weights
-from forge_ray.model.build import build, materialize
-from forge_ray.model.hf_config import config_json
-from forge_ray.model.layout import layout
-from forge_ray.model.sizes import sizes_of
+from forge_ray.models import hf_weights
+from forge_ray.models.build import build, materialize
+from forge_ray.models.hf_config import config_json
+from forge_ray.models.layout import layout
+from forge_ray.models.sizes import sizes_of
 
 
 def whole(model, fill):

@@ -17,8 +17,8 @@ from forge_ray.checkpoint.state import shard_rows
 from forge_ray.config import Job
 from forge_ray.data.batch import IGNORE, Batch, rank_rows
 from forge_ray.data.stream import Stream
-from forge_ray.engine.engine import Engine
-from forge_ray.model.shape import resolve_model
+from forge_ray.models.shape import resolve_model
+from forge_ray.train.engine import Engine
 
 CPU = torch.device("cpu")
 VOCABULARY = 257

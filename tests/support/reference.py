@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from forge_ray.data.batch import IGNORE
 from forge_ray.data.stream import Stream
-from forge_ray.engine.engine import Engine
-from forge_ray.engine.schedule import learning_rate
-from forge_ray.model.build import fill_initial
+from forge_ray.models.build import fill_initial
+from forge_ray.train.engine import Engine
+from forge_ray.train.schedule import learning_rate
 from tests.support.networks import to_transformers, whole
 from tests.support.ranks import CPU, on_ranks
 

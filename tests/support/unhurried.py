@@ -4,7 +4,7 @@ import time
 
 import ray
 
-from forge_ray.model.llama import Block
+from forge_ray.models.llama import Block
 
 
 class UnhurriedBlock(Block):

@@ -4,7 +4,7 @@ import contextlib
 
 from forge_ray import runs
 from forge_ray.config import Job, Metrics, Run, Train
-from forge_ray.metrics.collector import Collector
+from forge_ray.metrics.hub.collector import Collector
 from forge_ray.metrics.reports import Batch, StepReport, Worker, make_event
 from forge_ray.storage import Folder
 

@@ -9,8 +9,8 @@ import jinja2
 import numpy as np
 
 from forge_ray import runs
-from forge_ray.metrics import wall_time
 from forge_ray.metrics.history import Timeline, timeline
+from forge_ray.metrics.journal import wall_time
 from forge_ray.metrics.lines import duration, short_count
 from forge_ray.metrics.report import charts
 from forge_ray.metrics.report.charts import Chart, Series, draw

@@ -16,7 +16,7 @@ from forge_ray import runs
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.metrics.history import events_in, rows_in
-from forge_ray.metrics.journal import Journal
+from forge_ray.metrics.journal.segments import Journal
 from forge_ray.metrics.lines import printable
 from forge_ray.metrics.reports import Event
 from forge_ray.metrics.secrets import redact

@@ -5,7 +5,7 @@ from typing import Any
 
 from forge_ray import runs
 from forge_ray.config import Metrics
-from forge_ray.metrics.summary import read_versioned, write_versioned
+from forge_ray.metrics.journal.summary import read_versioned, write_versioned
 from forge_ray.storage import Folder
 
 BUILT_IN = {

@@ -1,0 +1,1 @@
+"""Training that survives faults and resizes. Knows nothing of Ray or of language models."""

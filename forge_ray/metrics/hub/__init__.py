@@ -1,0 +1,1 @@
+"""The hub's work: from the ranks' reports to one record of each step."""

@@ -1,0 +1,1 @@
+"""A rank's side: what it measures and sends."""

@@ -1,0 +1,190 @@
+"""One rank's share of a model, and the step that trains it."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from forge_ray.checkpoint.state import Shard, State, shard_rows
+from forge_ray.config import Job, Model
+from forge_ray.data.batch import Batch
+from forge_ray.data.stream import HeldOut
+from forge_ray.models import hf_weights
+from forge_ray.models.build import blocks_of, build, fill_initial, materialize
+from forge_ray.models.shape import is_custom, is_run, resolve_model
+from forge_ray.models.sizes import sizes_of
+from forge_ray.train import evaluation, policy, sharding
+from forge_ray.train.compiled import require_compiler, tune_block
+from forge_ray.train.device import Clock, Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
+from forge_ray.train.fp8 import use_fp8
+from forge_ray.train.loss import Scorer
+from forge_ray.train.micro_batches import count_rounds, fewest_rows, micro_batches
+from forge_ray.train.optimizer import ShardedOptimizer, hidden_matrices, squared_norm
+from forge_ray.train.result import PendingStep, StepResult, Tally
+from forge_ray.train.schedule import learning_rate
+
+__all__ = ["Engine", "PendingStep", "StepResult", "warm_up"]
+
+
+class Engine:
+    """Works on the current default process group. `job.model` must be resolved."""
+
+    def __init__(
+        self,
+        job: Job,
+        device: torch.device,
+        n_sources: int,
+        node_ids: Sequence[str] = (),
+        connect: Callable[[dist.ProcessGroup], None] = lambda _: None,
+    ) -> None:
+        """`connect` is called with each subgroup that the layout needs."""
+        self.job, self.device, self.n_sources = job, device, n_sources
+        self.world_size = dist.get_world_size()
+        self.dtype = compute_dtype(job, device)
+        mesh = sharding.make_mesh(device, policy.shard_count(job, self.world_size, node_ids))
+        for subgroup in mesh.get_all_groups() if mesh.ndim > 1 else []:
+            connect(subgroup)
+        group = mesh.get_group(mesh.ndim - 1)
+        self.index, self.count = group.rank(), group.size()
+        self.reshards = policy.reshards(job, self.count)
+        self.clock, self.stopwatch = Clock(device), Stopwatch(device)
+
+        network = build(job.model, job.run.seed)
+        blocks = blocks_of(network)
+        matrices = hidden_matrices(network, blocks)
+        if job.train.fp8:
+            use_fp8(blocks, device, job.data.seq_len)
+        if compiles := policy.compiles(job):
+            require_compiler(device)
+        # On a CPU the compiler has grouped matmuls only in bf16.
+        compiles_blocks = compiles and not (
+            job.model.n_experts and (device.type, self.dtype) == ("cpu", torch.float32)
+        )
+        for block in blocks:
+            tune_block(
+                block, self.stopwatch, compiles=compiles_blocks, recomputes=job.train.activation_checkpointing
+            )
+        self.scorer: Any = Scorer(network, job, self.dtype, self.stopwatch, compiles)
+        sharding.shard(self.scorer, blocks, mesh, weight_dtype(job, self.dtype), self.reshards)
+        materialize(self.scorer, device)
+        self.units: list[Any] = [self.scorer, *blocks]
+
+        parameters: dict[str, Any] = dict(network.named_parameters())
+        self.weights = {
+            name: Shard(each.detach().to_local(), tuple(each.shape)) for name, each in parameters.items()
+        }
+        self.trainable = {name: each for name, each in parameters.items() if each.requires_grad}
+        self.optimizer = ShardedOptimizer(
+            job.optimizer, {name: self.weights[name] for name in self.trainable}, matrices, group, self.dtype
+        )
+
+    def initialize(self) -> None:
+        """Seeded or Hugging Face weights. The caller loads those of one of our runs into `state()`."""
+        model = self.job.model
+        targets = {
+            name: (shard_rows(weight.shape[0], self.index, self.count), weight.local)
+            for name, weight in self.weights.items()
+        }
+        if not model.init_from:
+            fill_initial(model, self.job.run.seed, targets)
+        elif not is_run(model.init_from):
+            hf_weights.load_rows(model.init_from, sizes_of(model), targets)
+
+    def state(self) -> State:
+        weights: dict[str, Shard] = {f"model/{name}": weight for name, weight in self.weights.items()}
+        return State(weights | self.optimizer.state(), self.index, self.count)
+
+    def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
+        """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""
+        tally = Tally(batch, self.n_sources, self.device)
+        rounds = count_rounds(self.job.train.global_batch, self.world_size, self.job.train.micro_batch)
+        for number, rows in enumerate(micro_batches(batch, rounds, self.device), 1):
+            if rounds > 1 and not self.reshards:
+                self.scorer.set_requires_gradient_sync(number == rounds)
+                self.scorer.set_reshard_after_backward(number == rounds)
+            elif rounds > 1 and self.count < self.world_size:
+                self.scorer.set_requires_all_reduce(number == rounds)  # cross the nodes once a step
+            scores = self.scorer(rows.inputs, rows.targets, rows.documents)
+            scores.objective.backward()
+            tally.add(scores, rows.sources)
+        held = Stopwatch(self.device)
+        if copy:
+            with held.running():
+                copy.result()
+        lr = learning_rate(self.job, step)
+        self._update(tally, lr)
+        return PendingStep(step, lr, tally, self.clock, computing=self.stopwatch.take(), held=held.take())
+
+    @torch.no_grad()
+    def _update(self, tally: Tally, lr: float) -> None:
+        gradients = {}
+        for name, parameter in self.trainable.items():
+            unused = parameter.grad is None
+            gradients[name] = (
+                torch.zeros_like(self.weights[name].local) if unused else parameter.grad.to_local()
+            )
+            parameter.grad = None
+        replicas = self.world_size // self.count
+        tokens, norm, skip = tally.reduce(squared_norm(list(gradients.values())) / replicas)
+        clip = self.job.optimizer.grad_clip
+        divisor = tokens * (norm / clip).clamp(min=1) if clip else tokens
+        self.optimizer.step(gradients, divisor.float(), skip, lr)
+
+    def evaluate(self, held_out: Mapping[str, HeldOut]) -> dict[str, float]:
+        """Every rank must call it."""
+        job = self.job
+        micro_batch = job.train.micro_batch or -(-job.train.global_batch // self.world_size)
+        metrics = evaluation.evaluate(
+            self.scorer, held_out, job.eval.sequences, micro_batch, self.device, dist.group.WORLD
+        )
+        for unit in self.units:  # FSDP kept some weights whole for a backward pass that is not coming
+            unit.reshard()
+        self.stopwatch.take()
+        return metrics
+
+    def close(self) -> None:
+        """Free the model. The traceback of an aborted step holds parts of it, so drop that first."""
+        device = self.device
+        if device.type == "cuda":  # a save that was given up may hold views of the state for minutes
+            for shard in self.state().tensors.values():
+                shard.local.untyped_storage().resize_(0)
+        self.__dict__.clear()
+        gc.collect()  # FSDP's hooks form cycles
+        if device.type == "cuda":
+            # Torch keeps freed blocks for the stream that used them, and FSDP will make new streams.
+            torch.cuda.empty_cache()
+
+
+def warm_up(job: Job, device: torch.device) -> None:
+    """Do what is slow in a process's first step, before it has a process group: imports, and compiling."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    meets_single_rows = policy.compiles(job) and fewest_rows(job) <= 1
+    if device.type == "cpu":
+        keep_freed_memory()
+    if not policy.compiles(job):
+        job = Job(model=resolve_model(Model(), 1), optimizer=job.optimizer)
+    elif not is_custom(job.model):  # all layers share their code
+        job = job.model_copy(update={"model": job.model.model_copy(update={"n_layers": 1})})
+    world_size = job.cluster.min_workers
+    rows = job.train.micro_batch or -(-job.train.global_batch // world_size)
+    train = job.train.model_copy(update={"global_batch": 1, "micro_batch": rows})
+    # The real engine on a group that sends nothing: compiled code is reused only for the very same modules.
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    try:
+        engine = Engine(job.model_copy(update={"train": train}), device, 1)
+        for weight in engine.weights.values():
+            weight.local.zero_()
+        for count in [rows, 1] if rows > 1 and meets_single_rows else [rows]:
+            tokens = np.zeros((count, job.data.seq_len), np.int64)
+            engine.step(
+                1, Batch(tokens, tokens, tokens[:, 0], tokens if job.data.mask_documents else None)
+            ).wait()
+        engine.close()
+    finally:
+        dist.destroy_process_group()
+    gc.freeze()  # later collections, as in close(), skip the million objects that torch imported

@@ -1,0 +1,134 @@
+"""Turns each finished step into a report, and notices the bad ones."""
+
+import shlex
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from forge_ray.checkpoint.retention import pin_before
+from forge_ray.config import Job
+from forge_ray.data.batch import Batch
+from forge_ray.data.stream import Stream
+from forge_ray.elastic.worker.progress import Phase, Progress
+from forge_ray.errors import ForgeError
+from forge_ray.metrics.spikes import SpikeDetector
+from forge_ray.models.shape import is_custom
+from forge_ray.runs import fork_command
+from forge_ray.storage import Folder
+from forge_ray.train.engine import PendingStep, StepResult
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+class StepLog:
+    def __init__(
+        self,
+        job: Job,
+        stream: Stream,
+        *,
+        report: Callable[..., None],
+        event: Callable[..., None],
+        progress: Progress,
+        spikes: SpikeDetector,
+        check_not_aborted: Callable[[], None],
+        is_first_rank: bool,
+    ) -> None:
+        self._job, self._stream, self._report, self._event = job, stream, report, event
+        self._progress, self._spikes, self._check_not_aborted = progress, spikes, check_not_aborted
+        self._is_first_rank = is_first_rank
+        self._started = time.time()
+        self._data_waits: deque[float] = deque()
+        self._skipped: list[int] = []
+        self.checkpoint_sec = 0.0
+
+    def timed(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
+        remaining = iter(batches)
+        while True:
+            asked = time.perf_counter()
+            with self._progress.during(Phase.READING):
+                item = next(remaining, None)
+            if item is None:
+                return
+            self._data_waits.append(time.perf_counter() - asked)
+            yield item
+
+    def record(
+        self, pending: PendingStep, evaluate: Callable[[], dict[str, float]] | None = None
+    ) -> StepResult:
+        result = pending.wait()
+        extra = result.extra | self._by_dataset(result)
+        if evaluate:
+            with self._progress.during(Phase.EVALUATING):
+                extra |= evaluate()
+        self._check_not_aborted()
+        self._report(
+            result.step,
+            tokens=result.tokens,
+            loss=result.local_loss,
+            loss_tokens=result.loss_tokens,
+            global_loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=result.lr,
+            started=self._started,
+            ended=result.ended,
+            compute_sec=result.compute_sec,
+            data_loading_sec=self._data_waits.popleft(),
+            checkpoint_sec=self.checkpoint_sec + result.held_sec,
+            extra=extra,
+        )
+        self._progress.finished(result.step, self._started, result.ended)
+        if result.compute_sec and result.tokens:
+            self._progress.compute_per_token.append(result.compute_sec / result.tokens)
+        self._started, self.checkpoint_sec = result.ended, 0.0
+        if result.skipped:
+            self._note_skipped(result.step)
+        else:
+            self._skipped.clear()
+            if (usual := self._spikes.see(result.step, result.loss)) and self._is_first_rank:
+                self._note_spike(result, usual)
+        return result
+
+    def _by_dataset(self, result: StepResult) -> dict[str, float]:
+        trained = self._stream.tokens_trained(result.step)
+        values = {f"data/{name}/tokens": float(tokens) for name, tokens in trained.items()}
+        for name, loss, tokens in zip(
+            self._stream.names, result.source_loss_sums, result.source_tokens, strict=True
+        ):
+            if tokens:
+                values[f"loss/{name}"] = loss / tokens
+        return values
+
+    def _note_skipped(self, step: int) -> None:
+        self._skipped.append(step)
+        self._event("skipped_step", f"Skipped step {step}: its loss or gradient is not finite.", step=step)
+        if len(self._skipped) == MAX_SKIPPED_IN_A_ROW:
+            first = self._skipped[0]
+            samples = f"{self._stream.samples(first).start} to {self._stream.samples(step)[-1]}"
+            raise ForgeError(
+                f"The loss or gradient was not finite in steps {first} to {step} (samples {samples}). "
+                f"None of them changed the weights. Lower optimizer.lr in a fork, or look at the data.\n"
+                f"{self._ways_out(first, step, self._job.run_uri)}"
+            )
+
+    def _note_spike(self, result: StepResult, usual: float) -> None:
+        message = f"Loss spike at step {result.step}: {result.loss:.3f}, against a usual {usual:.3f}."
+        try:
+            pinned = pin_before(Folder(self._job.run_uri), result.step)
+        except OSError as error:
+            pinned, message = None, f"{message} No checkpoint could be pinned: {error}"
+        if pinned:
+            message += f" The checkpoint of step {pinned.step} is kept."
+        parent = f"{self._job.run_uri}@{pinned.step}" if pinned else None
+        message += f"\n{self._ways_out(result.step, result.step, parent)}"
+        self._event("spike", message, step=result.step, loss=result.loss, usual=usual)
+
+    def _ways_out(self, first: int, last: int, parent: str | None) -> str:
+        ranges = ",".join(f"[{a},{b}]" for a, b in [*self._job.data.skip_steps, (first, last)])
+        text = f"  Read its text:  forge-ray inspect {shlex.quote(self._job.run_uri)} --step {first}"
+        if parent:
+            name = f"{self._job.run.name}-past-{last}"
+            trust = ["--trust-code"] if is_custom(self._job.model) else []
+            text += (
+                f"\n  Fork past it:   {fork_command(parent, name, [f'data.skip_steps=[{ranges}]', *trust])}"
+            )
+        return text
