@@ -1,4 +1,4 @@
-"""Snapshots as the nodes hold them: what each keeps, and which one is whole. Needs no torch."""
+"""Snapshots as the nodes hold them: what each keeps, and which one is complete. Needs no torch."""
 
 import threading
 from collections import Counter, defaultdict
@@ -29,19 +29,19 @@ class Snapshot:
     holders: list[list[str]]  # node ids, by shard
 
 
-class Shelf:
-    """One node's shards: of the last whole generation, and of the one being written."""
+class SnapshotStore:
+    """One node's shards: of the last complete generation, and of the one being written."""
 
     def __init__(self) -> None:
         self._shards: dict[tuple[Generation, int], tuple[np.ndarray, Receipt]] = {}
         self._first_live_attempt = 0
         self._lock = threading.Lock()
 
-    def make_room(self, new: Generation, whole: Generation | None) -> None:
+    def make_room(self, new: Generation, complete: Generation | None) -> None:
         with self._lock:
             if new.attempt >= self._first_live_attempt:
                 self._shards = {
-                    key: shard for key, shard in self._shards.items() if key[0] == whole or key[0] >= new
+                    key: shard for key, shard in self._shards.items() if key[0] == complete or key[0] >= new
                 }
 
     def put(self, generation: Generation, index: int, data: np.ndarray, receipt: Receipt) -> None:
@@ -59,15 +59,15 @@ class Shelf:
             return {key: receipt for key, (_, receipt) in self._shards.items()}
 
 
-def newest_whole(inventories: Mapping[str, Inventory]) -> Snapshot | None:
+def newest_complete(inventories: Mapping[str, Inventory]) -> Snapshot | None:
     holders: dict[Generation, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node, inventory in inventories.items():
         for generation, index in inventory:
             holders[generation][index].append(node)
-    whole = [generation for generation, shards in holders.items() if len(shards) == generation.shards]
-    if not whole:
+    complete = [generation for generation, shards in holders.items() if len(shards) == generation.shards]
+    if not complete:
         return None
-    newest = max(whole)
+    newest = max(complete)
     nodes = [holders[newest][index] for index in range(newest.shards)]
     return Snapshot(newest, [inventories[held[0]][newest, index] for index, held in enumerate(nodes)], nodes)
 

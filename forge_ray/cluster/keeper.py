@@ -10,7 +10,13 @@ import ray
 from ray.exceptions import RayError
 
 from forge_ray.checkpoint.catalog import Damaged, Entry, Receipt, Source, shard_name
-from forge_ray.checkpoint.snapshot_store import Generation, Inventory, Shelf, Snapshot, newest_whole
+from forge_ray.checkpoint.snapshot_store import (
+    Generation,
+    Inventory,
+    SnapshotStore,
+    Snapshot,
+    newest_complete,
+)
 from forge_ray.cluster.nodes import on_node
 from forge_ray.runs import Submission
 
@@ -25,7 +31,7 @@ def _transfer_seconds(size: int) -> float:
     return 2 * ANSWER_SECONDS + size / SLOWEST_BYTES_PER_SECOND
 
 
-class SnapshotKeeper(Shelf):
+class SnapshotKeeper(SnapshotStore):
     def fetch(self, generation: Generation, index: int, boxed: list[ray.ObjectRef], receipt: Receipt) -> None:
         # The array pins this node's copy in the object store, also after its owner has died.
         self.put(generation, index, ray.get(boxed[0], timeout=_transfer_seconds(receipt.bytes)), receipt)
@@ -74,7 +80,7 @@ class Keepers:
             if (
                 waited > BRIEF_SECONDS
                 and healthy_nodes.isdisjoint(asked.values())
-                and newest_whole(inventories)
+                and newest_complete(inventories)
             ):
                 break
             for answer in ray.wait(list(asked), timeout=0.05)[0]:
@@ -83,7 +89,7 @@ class Keepers:
                     inventories[node] = ray.get(answer)
                 except RayError:
                     continue
-        return newest_whole(inventories), set(inventories)
+        return newest_complete(inventories), set(inventories)
 
     def save(self, snapshot: Snapshot, submission: Submission) -> None:
         """Make a checkpoint of a snapshot, with no worker."""

@@ -1,0 +1,142 @@
+"""The workers and nodes that the controller knows, and which of them answer.
+
+A node is judged by its snapshot actor and by its kernel, so neither a long step nor a held interpreter lock
+makes it silent.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from forge_ray.checkpoint.snapshot_store import Inventory
+from forge_ray.elastic.messages import NodeHeard, NodeUnreachable, Tier, WorkerHeard
+from forge_ray.elastic.status import Machine, Status
+
+HEARTBEAT_SECONDS = 0.5
+# Nothing new is entrusted to a node that is late.
+LATE_SECONDS = 2.0
+# A node that still takes connections may only be busy.
+PAUSED_SECONDS = 7.0
+FROZEN_SECONDS = 5.0
+# The longest wait for a silent node that the run cannot do without. Ray gives a node up at about this time.
+SILENCE_LIMIT_SECONDS = 60.0
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    arrived: float
+    heard: float  # from any of its processes
+    store_heard: float = -math.inf
+    inventory: Inventory = field(default_factory=dict)
+    fenced: int = 0
+    stopped_since: dict[int, float] = field(default_factory=dict)  # by pid
+    is_unreachable: bool = False
+    is_dead: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    id: int
+    machine: Machine
+    tier: Tier
+    node: Node
+    heard: float
+    status: Status = field(default_factory=Status)
+    is_gone: bool = False
+
+    @property
+    def is_idle(self) -> bool:
+        return self.status.is_warm and (not self.status.attempt or self.status.outcome is not None)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.machine.pid in self.node.stopped_since
+
+    @property
+    def stopped_seconds(self) -> float:
+        """For how long its node has seen the process stopped, as by SIGSTOP or a debugger."""
+        return self.node.store_heard - self.node.stopped_since[self.machine.pid] if self.is_stopped else 0
+
+
+class Liveness:
+    """The only writer of `Node` and `Worker`."""
+
+    def __init__(self, head_node: str, now: float) -> None:
+        self.workers: dict[int, Worker] = {}
+        self.nodes: dict[str, Node] = {}
+        self.now = now
+        self._head_node = head_node
+        self._heard_from_afar = now
+        self._outage_ended = -math.inf
+        self._excused_until = -math.inf
+
+    def advance(self, now: float) -> None:
+        if now - self.now > 2 * LATE_SECONDS:  # this process was paused, and heard nothing for that reason
+            self._end_outage(now, seconds=0)
+        self.now = now
+
+    def add_worker(self, number: int, machine: Machine, tier: Tier) -> Worker:
+        if machine.node_id not in self.nodes:
+            self.nodes[machine.node_id] = Node(machine.node_id, self.now, self.now)
+        self._hear(node := self.nodes[machine.node_id])
+        self.workers[number] = Worker(number, machine, tier, node, self.now)
+        return self.workers[number]
+
+    def remove_worker(self, worker: Worker) -> None:
+        worker.is_gone = True
+        self.workers.pop(worker.id, None)
+
+    def remove_node(self, node: Node, *, has_died: bool) -> None:
+        node.is_dead = has_died
+        del self.nodes[node.id]
+
+    def forget_store(self, node: Node) -> None:
+        node.inventory, node.fenced, node.stopped_since = {}, 0, {}
+        node.store_heard, node.arrived = -math.inf, self.now
+
+    def worker_heard(self, event: WorkerHeard) -> None:
+        if worker := self.workers.get(event.worker):
+            worker.status, worker.heard = event.status, self.now
+            self._hear(worker.node)
+
+    def node_heard(self, event: NodeHeard) -> None:
+        if node := self.nodes.get(event.node):
+            # After a gap the whole node may have been paused, which is no worker's fault.
+            earlier = node.stopped_since if self.now - node.store_heard < LATE_SECONDS else {}
+            node.stopped_since = {pid: earlier.get(pid, self.now) for pid in event.stopped_pids}
+            node.inventory, node.fenced, node.store_heard = event.inventory, event.fenced, self.now
+            self._hear(node)
+
+    def node_unreachable(self, event: NodeUnreachable) -> None:
+        if (node := self.nodes.get(event.node)) and event.since >= max(node.heard, self._outage_ended):
+            node.is_unreachable = True
+
+    def is_late(self, node: Node) -> bool:
+        return self.now - node.heard > LATE_SECONDS
+
+    def is_silent(self, node: Node) -> bool:
+        return node.is_unreachable or self.silence(node.heard) > PAUSED_SECONDS
+
+    def store_is_silent(self, node: Node) -> bool:
+        return node.is_unreachable or self.silence(max(node.store_heard, node.arrived)) > PAUSED_SECONDS
+
+    def answers(self, worker: Worker) -> bool:
+        return self.now - worker.heard <= LATE_SECONDS and not worker.is_stopped
+
+    def silence(self, last_heard: float) -> float:
+        """Without the time for which the head's own link is to blame."""
+        return max(0, self.now - max(last_heard, self._excused_until))
+
+    def _hear(self, node: Node) -> None:
+        node.heard, node.is_unreachable = self.now, False
+        if node.id != self._head_node:
+            if (gap := self.now - self._heard_from_afar) > LATE_SECONDS:
+                self._end_outage(self.now, gap)
+            self._heard_from_afar = self.now
+
+    def _end_outage(self, now: float, seconds: float) -> None:
+        """All went silent together. TCP backs off, so a connection may need as long again to wake up."""
+        self._outage_ended = now
+        self._excused_until = now + min(seconds, SILENCE_LIMIT_SECONDS / 2)
+        for node in self.nodes.values():
+            node.is_unreachable = False
