@@ -129,6 +129,16 @@ def latest_submission(run: Folder) -> Submission:
     raise BadInput(f"There is no run at {run}. Give the run's folder: <run.storage>/<run.name>.")
 
 
+def refuse_own_loop(submission: Submission | None, action: str, advice: str = "") -> None:
+    """For what needs forge-ray's own model and data. By default it advises how to get at the weights."""
+    if submission and "own_loop" in submission.record():
+        run = submission.run
+        advice = advice or f"Load what it saved with forge_ray.load_checkpoint({run.uri!r}, model=model)."
+        raise BadInput(
+            f"{action} needs a run of forge-ray's own trainer, but {run} ran your own training loop. {advice}"
+        )
+
+
 def refuse_if_alive(run: Folder, earlier: Submission | None) -> None:
     """Watches the lease of a submission that has not ended, for up to LEASE_SECONDS."""
     if earlier and is_alive(earlier):

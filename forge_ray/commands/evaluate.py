@@ -29,6 +29,7 @@ def print_evaluation(
     trust_code: bool = False,
 ) -> None:
     submission = runs.latest_submission(Folder(run))
+    runs.refuse_own_loop(submission, "eval")
     job, entry = submission.job(), catalog.find(submission.run, step)
     if is_custom(job.model) and not trust_code:
         raise refuse_untrusted(submission.run)

@@ -23,6 +23,7 @@ COPIED_FILES = ("config.toml", "job.py", "submission.json")
 def export_run(run: str, output: str, step: int | None = None, dtype: str = "float32") -> str:
     """Returns a line that says what was written."""
     submission, target = runs.latest_submission(Folder(run)), Folder(output)
+    runs.refuse_own_loop(submission, "export")
     job, entry = submission.job(), catalog.find(submission.run, step)
     if (target.is_local and Path(target.uri).is_file()) or target.names():
         raise BadInput(f"--output {target} is not empty. Choose a new folder.")

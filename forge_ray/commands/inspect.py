@@ -80,6 +80,7 @@ def _summary(folder: Folder, verify: bool) -> Iterator[str]:
 
 def _step_text(run: Folder, step: int) -> Iterator[str]:
     submission = runs.latest_submission(run)
+    runs.refuse_own_loop(submission, "inspect --step", "Only that loop knows what it read.")
     record, job = submission.record(), submission.job()
     origin = Origin(**record["origin"])
     if step <= origin.step:

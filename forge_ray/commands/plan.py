@@ -16,7 +16,7 @@ from forge_ray.metrics.history import history
 from forge_ray.models.lineage import Inheritance, handed_down_by, inherited_from
 from forge_ray.models.own_source import refuse_untrusted
 from forge_ray.models.shape import is_custom, is_run, resolve_model, split_step
-from forge_ray.runs import Submission, latest_submission, submissions
+from forge_ray.runs import Submission, latest_submission, refuse_own_loop, submissions
 from forge_ray.storage import Folder, absolute
 from forge_ray.train.origin import check_tokenizer, with_checked_origin
 from forge_ray.train.schedule import default_optimizer, rewarmed
@@ -65,6 +65,7 @@ def make_plan(job: Job, trust_code: bool = False) -> Plan:
     job = with_absolute_paths(job)
     given, run = job.model, Folder(job.run_uri)
     earlier = next(reversed(submissions(run)), None)
+    refuse_own_loop(earlier, "Resuming", "Run its script again to resume it, or choose another run.name.")
     kept = [entry.step for entry in checkpoints(run)]
     if kept and not earlier:
         raise BadInput(
@@ -72,6 +73,8 @@ def make_plan(job: Job, trust_code: bool = False) -> Plan:
         )
     # A job that failed before its first step has left nothing to contradict.
     past = earlier if earlier and (kept or next(history(run, every_step=True), None)) else None
+    if not past:
+        _check_parent(job)
     stream = Stream(job)
     _check_evaluation(job, stream)
     if not past and not job.run.fork_from:
@@ -122,6 +125,12 @@ def _absolute(location: Mixture | None) -> Mixture | None:
     if isinstance(location, dict):
         return {absolute(path): weight for path, weight in location.items()}
     return None if location is None else absolute(location)
+
+
+def _check_parent(job: Job) -> None:
+    field = "run.fork_from" if job.run.fork_from else "model.init_from"
+    if (parent := job.run.fork_from or job.model.init_from) and is_run(parent):
+        refuse_own_loop(next(reversed(submissions(Folder(split_step(parent)[0]))), None), field)
 
 
 def _check_evaluation(job: Job, stream: Stream) -> None:
