@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from functools import partial
 from typing import Any
 
 import ray
@@ -22,7 +23,7 @@ class MetricsTracker(Reporter):
         self,
         hub: Hub,
         *,
-        flops_per_token: float,
+        flops_per_token: float = 0,
         device: torch.device | None = None,
         dtype: torch.dtype | None = None,
         rank: int | None = None,
@@ -32,7 +33,12 @@ class MetricsTracker(Reporter):
         if device is None or rank is None or world_size is None or attempt is None:
             device, rank, world_size, attempt = _from_ray_train(device, rank, world_size, attempt)
         dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-        peak = Peak(hub.peak_tflops, "metrics.peak_tflops") if hub.peak_tflops else device_peak(device, dtype)
+        if hub.peak_tflops:
+            peak = Peak(hub.peak_tflops, "metrics.peak_tflops")
+        elif flops_per_token or device.type == "cuda":
+            peak = device_peak(device, dtype)
+        else:  # measuring takes time, and only MFU needs it
+            peak = Peak(0, "")
         worker = Worker(
             attempt=attempt,
             rank=rank,
@@ -46,7 +52,7 @@ class MetricsTracker(Reporter):
             flops_per_token=float(flops_per_token),
         )
         self._hub = hub
-        super().__init__(worker, hub.send, device_sampler(device))
+        super().__init__(worker, hub.send, device_sampler(device), partial(device_peak, device, dtype))
 
     def event(self, kind: str, message: str, **fields: Any) -> None:
         """Each call is one line in the log, so call it on one rank."""

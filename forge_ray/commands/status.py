@@ -8,6 +8,7 @@ from forge_ray import runs
 from forge_ray.checkpoint.catalog import checkpoints
 from forge_ray.metrics import lines
 from forge_ray.metrics.journal.summary import latest_summary, planned_steps
+from forge_ray.metrics.reports import AGES
 from forge_ray.metrics.trackers.states import overview, overview_lines
 from forge_ray.storage import Folder
 
@@ -34,7 +35,7 @@ RANK_COLUMNS = {
 def status(run: Folder) -> dict[str, Any]:
     submission = runs.latest_submission(run)
     record, state, summary = submission.record(), submission.state(), latest_summary(run)
-    planned = planned_steps(record)
+    planned = planned_steps(record, summary)
     left = lines.seconds_left(summary["step"], planned, summary["metrics"])
     return {
         "name": record["config"]["run"]["name"],
@@ -45,6 +46,7 @@ def status(run: Folder) -> dict[str, Any]:
         "steps": planned,
         "last_step_time": summary["step_time"],
         "eta_sec": left if state == "running" else None,
+        "own_loop": "own_loop" in record,
         "parent": record.get("parent"),
         "metrics": summary["metrics"],
         "workers": summary["workers"],
@@ -88,7 +90,18 @@ def _progress(found: dict[str, Any]) -> Iterator[str]:
         parts.append(f"ETA {lines.duration(found['eta_sec'])}")
     yield ", ".join(parts)
     if metrics:
-        yield lines.metrics_text(metrics)
+        yield lines.metrics_text(metrics, shows_own=found["own_loop"])
+    if found["state"] == "running" and (ages := _ages(metrics, found["last_step_time"])):
+        yield ages
+
+
+def _ages(metrics: dict[str, Any], last_step_time: float | None) -> str:
+    since = max(0, time.time() - last_step_time) if last_step_time else 0
+    return ", ".join(
+        f"newest {what} {lines.duration(metrics[name] + since)} old"
+        for what, name in zip(("snapshot", "checkpoint"), AGES, strict=True)
+        if metrics.get(name) is not None
+    )
 
 
 def _ranks(found: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from forge_ray.metrics.reports import Event
 from forge_ray.storage import Folder
 
 EVERY_STEP = ("step", "time", "train/loss", "train/grad_norm")
-ORDERING = ("attempt", "step", "time", "seconds", "logged", "event")
+ORDERING = ("attempt", "step", "time", "seconds", "logged", "replayed", "retracts", "event")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Timeline:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.columns[name]
 
+    @cached_property
+    def made_by(self) -> np.ndarray:
+        """For each step, a record of the worker group that made it: itself, unless it was replayed."""
+        rows = np.arange(len(self.is_step))
+        latest = np.maximum.accumulate(np.where(self.is_step & (self["replayed"] != 1), rows, -1))
+        return np.where(latest < 0, rows, latest)
+
 
 def timeline(run: Folder, columns: Collection[str] = ()) -> Timeline:
     names = {*ORDERING, *columns}
@@ -46,8 +54,12 @@ def timeline(run: Folder, columns: Collection[str] = ()) -> Timeline:
             for name in names - {"event"}:
                 parts[name].append(table[name].cast(pa.float64(), safe=False).to_numpy())
     joined = {name: np.concatenate(each) for name, each in parts.items()}
-    is_step = ~np.isnan(joined["seconds"])
-    return Timeline(joined, found, is_step, joined["logged"] == 1, _is_kept(joined, is_step, found), lengths)
+    stands = np.ones(len(joined["step"]), bool)
+    for row in np.flatnonzero(~np.isnan(joined["retracts"])):
+        is_same_group = [joined[name][:row] == joined[name][row] for name in ("submission", "attempt")]
+        stands[:row] &= ~(is_same_group[0] & is_same_group[1] & (joined["replayed"][:row] != 1))
+    is_step, is_logged = stands & ~np.isnan(joined["seconds"]), stands & (joined["logged"] == 1)
+    return Timeline(joined, found, is_step, is_logged, _is_kept(joined, is_step, found), lengths)
 
 
 def _is_kept(columns: dict[str, np.ndarray], is_step: np.ndarray, found: list[Event]) -> np.ndarray:

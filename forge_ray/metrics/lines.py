@@ -1,10 +1,28 @@
 """How numbers, steps and events read in a log."""
 
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 UNSAFE = ("Cc", "Cf", "Cs")  # controls, formats, and the bytes of a name that is not UTF-8
+FORMS = {
+    "train/loss": "loss {:.4f}",
+    "train/grad_norm": "grad {:.3f}",
+    "train/lr": "lr {:.2e}",
+    "smoothed/tokens_per_sec": "{:,.0f} tok/s",
+    "smoothed/mfu": "MFU {:.1%}",
+    "gpu/max_reserved_gb": "GPU {:.1f} GiB",
+    "host/rss_gb": "RAM {:.2f} GiB",
+    "cluster/world_size": "workers {}",
+    "eval/loss": "eval loss {:.4f}",
+}
+# The names that the hub and the ranks' samplers give. Any other is a user's own.
+BUILT_IN = re.compile(
+    r"(smoothed|time|gpu|host|cluster)/.*|flops_per_token|"
+    r"train/(loss|max_loss|grad_norm|lr|tokens|tokens_per_sec(_per_device)?|tflops_per_device|mfu|step_time_sec)"
+)
+MOST_OWN_IN_A_LINE = 4
 
 
 def duration(seconds: float) -> str:
@@ -34,27 +52,31 @@ def seconds_left(step: int, planned: int | None, metrics: Mapping[str, Any]) -> 
     return (planned - step) * pace if planned and pace and step < planned else None
 
 
-def metrics_text(metrics: Mapping[str, Any]) -> str:
-    forms = {
-        "train/loss": "loss {:.4f}",
-        "train/grad_norm": "grad {:.3f}",
-        "train/lr": "lr {:.2e}",
-        "smoothed/tokens_per_sec": "{:,.0f} tok/s",
-        "smoothed/mfu": "MFU {:.1%}",
-        "gpu/max_reserved_gb": "GPU {:.1f} GiB",
-        "host/rss_gb": "RAM {:.2f} GiB",
-        "cluster/world_size": "workers {}",
-        "eval/loss": "eval loss {:.4f}",
-    }
-    return "  ".join(
-        form.format(metrics[name]) for name, form in forms.items() if metrics.get(name) is not None
+def own_names(names: Collection[str]) -> list[str]:
+    """The user's own among metrics' names, less those that a built-in one repeats, such as `loss`."""
+    return [
+        name
+        for name in names
+        if not BUILT_IN.fullmatch(name)
+        and not (BUILT_IN.fullmatch(f"train/{name}") and f"train/{name}" in names)
+    ]
+
+
+def metrics_text(metrics: Mapping[str, Any], shows_own: bool = False) -> str:
+    known = {name: value for name, value in metrics.items() if value is not None}
+    parts = [form.format(known[name]) for name, form in FORMS.items() if name in known]
+    own = [name for name in own_names(known) if name not in FORMS] if shows_own else []
+    at = sum(name in known for name in FORMS if name.startswith("train/"))
+    parts[at:at] = [f"{' '.join(name.split())[:40]} {known[name]:.5g}" for name in own[:MOST_OWN_IN_A_LINE]]
+    return "  ".join(parts)
+
+
+def step_line(step: int, metrics: Mapping[str, Any], planned: int | None, shows_own: bool) -> str:
+    progress = f"{step:>{len(str(planned))}}/{planned}" if planned else step
+    left = seconds_left(step, planned, metrics)
+    return f"step {progress}  {metrics_text(metrics, shows_own)}" + (
+        f"  ETA {duration(left)}" if left else ""
     )
-
-
-def step_line(row: Mapping[str, Any], planned: int | None) -> str:
-    progress = f"{row['step']:>{len(str(planned))}}/{planned}" if planned else row["step"]
-    left = seconds_left(row["step"], planned, row)
-    return f"step {progress}  {metrics_text(row)}" + (f"  ETA {duration(left)}" if left else "")
 
 
 def event_line(event: Mapping[str, Any]) -> str:

@@ -11,6 +11,8 @@ Event = dict[str, Any]
 # A step's place in a submission: the attempt, then the count of earlier steps in that attempt.
 # Step numbers cannot serve, because they have gaps and go back.
 Place = tuple[int, int]
+# Seconds since the state in the newest complete snapshot, and committed checkpoint, was taken.
+AGES = ("cluster/snapshot_age_sec", "cluster/checkpoint_age_sec")
 
 
 class Worker(NamedTuple):
@@ -21,16 +23,23 @@ class Worker(NamedTuple):
     node_id: str
     host: str
     device: str
-    peak_tflops: float
+    peak_tflops: float  # 0 where it is not known
     peak_source: str
     flops_per_token: float
+
+
+class Origin(NamedTuple):
+    """The worker group that made a replayed step."""
+
+    world_size: int
+    began: float
 
 
 class StepReport(NamedTuple):
     number: int  # of earlier steps in the attempt
     step: int
-    tokens: int
-    loss: float
+    tokens: int | None
+    loss: float | None
     started: float
     ended: float
     grad_norm: float | None = None
@@ -41,6 +50,11 @@ class StepReport(NamedTuple):
     data_loading_sec: float | None = None
     checkpoint_sec: float | None = None
     extra: Mapping[str, float] | None = None
+    logged: bool = False
+    total: int | None = None  # the loop's last step, where the submission's record has none
+    is_step: bool = True  # or else a report from outside the loop, which follows `step`
+    retracts: int | None = None  # the attempt's earlier steps, of which this was the last, were no steps
+    origin: Origin | None = None
 
 
 class Batch(NamedTuple):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from forge_ray.config import Metrics
 from forge_ray.metrics.hub.aggregate import Aggregator, Past
 from forge_ray.metrics.hub.group import Group
-from forge_ray.metrics.hub.join import PATIENCE_SECONDS, SETTLE_SECONDS, Joiner
+from forge_ray.metrics.hub.join import SETTLE_SECONDS, TIMEOUT_SECONDS, Joiner
 from forge_ray.metrics.reports import Batch, StepReport
 from tests.support.watching import worker
 
@@ -53,7 +53,7 @@ def test_any_order_delay_repeat_loss_and_resize(groups, lost_share, seed):
                 if chance.random() >= lost_share:
                     arrived.append(report)
                     batch = Batch(worker(rank, world_size, attempt), [report], {})
-                    arrivals.append((min(latest, now + chance.uniform(0, PATIENCE_SECONDS)), batch))
+                    arrivals.append((min(latest, now + chance.uniform(0, TIMEOUT_SECONDS)), batch))
                     arrivals += [(now + chance.uniform(0, 60), batch)] * chance.randint(0, 2)
             if arrived:
                 expected.append((attempt, step, world_size, seconds, arrived))
@@ -62,7 +62,7 @@ def test_any_order_delay_repeat_loss_and_resize(groups, lost_share, seed):
     for record, (_, _, world_size, seconds, arrived) in zip(records, expected, strict=True):
         assert (record["cluster/world_size"], record["seconds"]) == (world_size, pytest.approx(seconds))
         if len(arrived) < world_size:
-            assert not {"train/loss", "train/tokens_per_sec", "train/mfu"} & record.keys()
+            assert not {"train/max_loss", "train/tokens_per_sec", "train/mfu"} & record.keys()
             continue
         tokens = sum(report.tokens for report in arrived)
         assert record["train/loss"] == pytest.approx(
@@ -96,5 +96,5 @@ def test_a_rank_without_rows_does_not_count_in_the_loss():
 def test_a_silent_rank_holds_a_step_back_only_for_a_while():
     joiner = Joiner()
     joiner.add(Batch(worker(0, 2), [StepReport(0, 1, 1, 1.0, 0, 1)], {}), now=0)
-    assert not list(joiner.ready(PATIENCE_SECONDS))
-    assert [step.is_whole for step in joiner.ready(PATIENCE_SECONDS + 1)] == [False]
+    assert not list(joiner.ready(TIMEOUT_SECONDS))
+    assert [step.is_complete for step in joiner.ready(TIMEOUT_SECONDS + 1)] == [False]

@@ -33,7 +33,6 @@ def test_tensors_are_read_off_the_steps_thread_with_the_value_they_had(tmp_path,
         rank, loss = Reporter(worker(), simulation.collector.receive, dict), torch.zeros(())
         for step in (1, 2):
             rank.step(step, tokens=10, loss=loss.add_(1), extra={"odd": torch.ones(3), "text": "x"})
-        rank.step(3, tokens=None, loss=1.0)
         rank.step(10**30, tokens=1, loss=1.0)
         rank.close(60)
     rows = list(history(simulation.run))

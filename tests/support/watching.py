@@ -6,9 +6,12 @@ from forge_ray import runs
 from forge_ray.config import Job, Metrics, Run, Train
 from forge_ray.metrics.hub.collector import Collector
 from forge_ray.metrics.reports import Batch, StepReport, Worker, make_event
+from forge_ray.metrics.trackers.base import Tracker, run_info
+from forge_ray.metrics.trackers.follow import Follower
 from forge_ray.storage import Folder
 
 BEGAN = 1_700_000_000.0
+OWN_LOOP = {"own_loop": {"steps": None, "config": {}}}
 
 
 def submit(storage, name="run", steps=1000, record=None, **metrics):
@@ -59,6 +62,19 @@ class Simulation:
 
     def event(self, kind, message="", **fields):
         self.collector.event(make_event(kind, message, time=self.now, **fields)).result(60)
+
+
+class Recorded(Tracker):
+    """A tracker that keeps its rows in the run's folder."""
+
+    def log(self, rows):
+        earlier = self.run.folder.read_json("recorded.json") or {"rows": []}
+        self.run.folder.write_json("recorded.json", {"rows": earlier["rows"] + rows})
+
+    @staticmethod
+    def rows_of(simulation):
+        assert Follower("tests.support.watching:Recorded", run_info(simulation.submission), print).catch_up()
+        return simulation.run.read_json("recorded.json")["rows"]
 
 
 @contextlib.contextmanager

@@ -20,10 +20,11 @@ from forge_ray.metrics.history import restored_step
 from forge_ray.metrics.hub.aggregate import Aggregator
 from forge_ray.metrics.hub.group import Group
 from forge_ray.metrics.hub.join import Joined, Joiner
+from forge_ray.metrics.hub.log import StepLines
 from forge_ray.metrics.hub.recover import recover
-from forge_ray.metrics.journal.segments import BOOKKEEPING, Journal, Record
+from forge_ray.metrics.journal.segments import Journal, Record, metrics_in
 from forge_ray.metrics.journal.summary import latest_summary, planned_steps, write_summary
-from forge_ray.metrics.reports import Batch, Event, Place, Receipt, make_event, send_interval
+from forge_ray.metrics.reports import AGES, Batch, Event, Place, Receipt, make_event, send_interval
 from forge_ray.metrics.spikes import SpikeDetector
 from forge_ray.runs import Submission
 
@@ -45,12 +46,13 @@ class Collector:
     ) -> None:
         self._submission, self._say = submission, say
         record = submission.record()
-        self._planned, self._parameters = planned_steps(record), record.get("parameters")
+        self._summary = latest_summary(submission.run)
+        self._planned, self._parameters = planned_steps(record, {}), record.get("parameters")
         past, self._stored, known = recover(submission)
         self._aggregator = Aggregator(submission.job().metrics, self._planned, past)
         self._joiner = Joiner(self._stored)
         self._spikes = SpikeDetector() if watch_spikes else None
-        self._summary = latest_summary(submission.run)
+        self._lines = StepLines(say, shows_own="own_loop" in record)
         self._groups: defaultdict[int, Group] = defaultdict(Group)
         self._event_ids = {event["id"] for event in known}
         self._restored = {
@@ -118,6 +120,7 @@ class Collector:
             self._join(math.inf)
             if last := self._aggregator.log_last():
                 self._add(last)
+            self._lines.flush()
             self._closing.set()
             self._write_now.set()
         return self._closed.wait(timeout)
@@ -129,11 +132,12 @@ class Collector:
         worker, group = batch.worker, self._groups[batch.worker.attempt]
         is_new = worker.rank not in group.workers
         group.add(batch)
-        if is_new and group.is_whole:
+        if is_new and group.is_complete:
             self._write_now.set()
             if (devices := group.devices()) != self._devices:
                 model = f"{self._parameters:,} parameters, " if self._parameters else ""
-                model += f"{worker.flops_per_token:,.0f} FLOPs per token; "
+                if worker.flops_per_token:
+                    model += f"{worker.flops_per_token:,.0f} FLOPs per token; "
                 self._note(f"devices-{worker.attempt}", "devices", ("" if self._devices else model) + devices)
                 self._devices = devices
 
@@ -159,10 +163,27 @@ class Collector:
             del self._groups[attempt]
 
     def _aggregate(self, joined: Joined) -> None:
-        attempt, group = joined.place[0], self._groups[joined.place[0]]
-        restores = [self._restored.pop(each) for each in sorted(self._restored) if each <= attempt]
-        record = self._aggregator.add(joined, group, restores[-1] if restores else None)
-        self._add(record)
+        attempt, group, first = joined.place[0], self._groups[joined.place[0]], joined.first
+        if first.total:
+            self._planned = self._summary["steps"] = first.total
+        if not first.is_step:
+            *logged_last, outside = self._aggregator.add_outside_loop(joined)
+            for each in logged_last:
+                self._add(each)
+            self._add_outside_loop(outside)
+            return
+        if first.origin:
+            record = self._aggregator.add_replayed(joined)
+        else:
+            restores = [self._restored.pop(each) for each in sorted(self._restored) if each <= attempt]
+            record = self._aggregator.add(joined, group, restores[-1] if restores else None)
+        if record is None:
+            return
+        self._add(record, self._aggregator.is_scheduled(joined))
+        # An alert on these must not wait for the next logged step.
+        ages = {name: value for name in AGES if (value := (first.extra or {}).get(name)) is not None}
+        if ages and not record.get("logged"):
+            self._summary["metrics"] = self._summary["metrics"] | ages
         step, loss = record["step"], record.get("train/loss")
         if self._spikes and loss is not None and (level := self._spikes.see(step, loss)) is not None:
             message = f"the loss rose to {loss:.3f} at step {step}, from about {level:.3f}"
@@ -172,12 +193,19 @@ class Collector:
             message = f"rank {rank} on {host} computes {slower:.0%} longer than the others"
             self._note(f"straggler-{attempt}-{rank}", "straggler", message, step=step, rank=rank)
 
-    def _add(self, record: Record) -> None:
+    def _add(self, record: Record, is_scheduled: bool = True) -> None:
         self._unwritten.append(record)
         self._summary |= {"step": record["step"], "step_time": record["time"]}
         if record.get("logged"):
-            self._summary["metrics"] = {name: record[name] for name in record if name not in BOOKKEEPING}
-            self._say(f"{record['attempt']}/{record['number']}", lines.step_line(record, self._planned))
+            self._summary["metrics"] = metrics_in(record)
+            self._lines.add(record, self._planned, is_scheduled)
+
+    def _add_outside_loop(self, record: Record) -> None:
+        self._unwritten.append(record)
+        if "retracts" in record:
+            self._summary |= {"step": record["step"], "metrics": {}}
+        self._summary["metrics"] = self._summary["metrics"] | metrics_in(record)
+        self._lines.add(record, self._planned, is_scheduled=False)
 
     def _note(self, key: str, kind: str, message: str, **fields: Any) -> None:
         if key not in self._event_ids:

@@ -44,19 +44,21 @@ class Group:
                 if name in batch.sample:
                     peaks[name] = max(peaks.get(name, 0), batch.sample[name])
         last = self._last_steps.get(rank)
-        if batch.steps and (last is None or batch.steps[-1].number > last.number):
-            self._last_steps[rank] = batch.steps[-1]
+        newest = next((each for each in reversed(batch.steps) if each.is_step and not each.origin), None)
+        if newest and (last is None or newest.number > last.number):
+            self._last_steps[rank] = newest
 
     @property
     def anyone(self) -> Worker:
         return next(iter(self.workers.values()))
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return len(self.workers) == self.anyone.world_size
 
     def peak_tflops(self) -> float | None:
-        return sum(worker.peak_tflops for worker in self.workers.values()) if self.is_whole else None
+        peaks = [worker.peak_tflops for worker in self.workers.values()]
+        return sum(peaks) if self.is_complete and all(peaks) else None
 
     def take_metrics(self) -> dict[str, float]:
         """Memory and device metrics over all ranks. Starts a new interval for the peaks."""
@@ -85,5 +87,6 @@ class Group:
         kinds = Counter((worker.device, worker.peak_source) for worker in self.workers.values())
         listed = ", ".join(f"{count} x {device}" for (device, _), count in kinds.items())
         sources = ", ".join(sorted({source for _, source in kinds}))
-        peak = self.peak_tflops() or 0
+        if not (peak := self.peak_tflops()):
+            return listed
         return f"{listed}; peak {peak:{',.0f' if peak >= 100 else '.3g'}} TFLOP/s in all ({sources})"

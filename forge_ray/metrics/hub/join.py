@@ -7,7 +7,7 @@ from typing import NamedTuple
 from forge_ray.metrics.reports import Batch, Place, StepReport, send_interval
 
 # How long a step waits for a silent rank, and for one whose group has already been replaced.
-PATIENCE_SECONDS = 10.0
+TIMEOUT_SECONDS = 10.0
 SETTLE_SECONDS = 0.25
 
 
@@ -18,8 +18,13 @@ class Joined(NamedTuple):
     first_seen: float = 0
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return len(self.reports) == self.world_size
+
+    @property
+    def first(self) -> StepReport:
+        """The lowest rank's report."""
+        return self.reports[min(self.reports)]
 
 
 class Joiner:
@@ -51,10 +56,10 @@ class Joiner:
     def _is_ready(self, step: Joined, now: float) -> bool:
         attempt, number = step.place
         interval = send_interval(step.world_size)
-        if step.is_whole and self.done == (attempt, number - 1):
+        if step.is_complete and self.done == (attempt, number - 1):
             return True
-        if now - step.first_seen > PATIENCE_SECONDS + 2 * interval:
+        if now - step.first_seen > TIMEOUT_SECONDS + 2 * interval:
             return True
         # The old group's last reports may still be on their way when the new group appears.
         has_settled = now - max(self._newest_since, step.first_seen) > SETTLE_SECONDS + interval
-        return has_settled and (attempt < self._newest_attempt or (step.is_whole and number == 0))
+        return has_settled and (attempt < self._newest_attempt or (step.is_complete and number == 0))

@@ -20,11 +20,11 @@ class Stragglers:
         self._ratios: deque[np.ndarray] = deque(maxlen=max(window, FEWEST_STEPS))
 
     def add(self, step: Joined) -> None:
-        if not step.is_whole or step.world_size == 1:
+        if not step.is_complete or step.world_size == 1:
             return
         reports = [step.reports[rank] for rank in range(step.world_size)]
         seconds = np.array([report.compute_sec or 0.0 for report in reports])
-        tokens = np.array([report.tokens for report in reports])
+        tokens = np.array([1 if report.tokens is None else report.tokens for report in reports])
         working = tokens > 0
         if working.sum() < 2 or not (seconds[working] > 0).all():
             return

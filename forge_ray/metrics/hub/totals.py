@@ -16,6 +16,11 @@ class Totals:
         self._exact_from = 0
         self._thin_out()
 
+    def copy(self) -> "Totals":
+        other = Totals(self._marks[1:])
+        other._exact_from = self._exact_from
+        return other
+
     def add(self, step: int, seconds: float, tokens: int) -> tuple[float, int]:
         self._go_back_to(step - 1)
         _, kept_seconds, kept_tokens = self._marks[-1]

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 # Every other column is a metric. A record with `seconds` is a step; one with `event` holds JSON.
+# A logged record without `kept_sec` is a report from outside the loop.
 BOOKKEEPING = {
     "attempt": pa.int64(),
     "number": pa.int64(),
@@ -30,12 +31,14 @@ BOOKKEEPING = {
     "checkpoint_sec": pa.float64(),
     "kept_sec": pa.float64(),
     "logged": pa.bool_(),
+    "replayed": pa.bool_(),  # an earlier group made this step, and saved its report beside a checkpoint
+    "retracts": pa.int64(),  # the attempt's earlier steps, of which this was the last, were no steps
     "event": pa.string(),
     "submission": pa.int64(),  # added by readers
 }
 COUNTS = ("train/tokens", "cluster/world_size", "cluster/regroups", "cluster/slowest_rank")
 TYPES = BOOKKEEPING | dict.fromkeys(COUNTS, pa.int64())
-IN_EVERY_STEP = ("attempt", "number", "step", "time", "kept_sec", "train/tokens", "cluster/regroups")
+IN_EVERY_STEP = ("attempt", "number", "step", "time", "kept_sec", "cluster/regroups")
 # Segments below each size are merged once they reach it together: a record is rewritten four times.
 MERGED_SIZES = (16, 256, 4096, 65536)
 # From a bucket, a segment of fewer records is fetched in one request, and a larger one by column.
@@ -158,6 +161,10 @@ def _check_records(table: pa.Table) -> None:
         event = orjson.loads(text)
         if not (isinstance(event, dict) and event.keys() >= {"id", "time", "kind", "message"}):
             raise ValueError("an event is incomplete")
+
+
+def metrics_in(record: Record) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name not in BOOKKEEPING}
 
 
 def column_type(name: str) -> pa.DataType:

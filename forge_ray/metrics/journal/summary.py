@@ -29,7 +29,7 @@ def write_summary(submission: runs.Submission, summary: dict[str, Any]) -> None:
 
 
 def latest_summary(run: Folder) -> dict[str, Any]:
-    """step, step_time, metrics, workers and events. Only the latest submission has workers."""
+    """step, step_time, metrics, workers, events and maybe steps. Only the latest submission has workers."""
     empty: dict[str, Any] = {"step": 0, "step_time": None, "metrics": {}, "workers": [], "events": []}
     for age, submission in enumerate(reversed(runs.submissions(run))):
         if summary := read_versioned(submission.folder, "summary.json"):
@@ -37,6 +37,8 @@ def latest_summary(run: Folder) -> dict[str, Any]:
     return empty
 
 
-def planned_steps(record: dict[str, Any]) -> int | None:
-    """A loop of the user's own need not say how long it is."""
-    return record["own_loop"]["steps"] if "own_loop" in record else record["config"]["train"]["steps"]
+def planned_steps(record: dict[str, Any], summary: dict[str, Any]) -> int | None:
+    """A user's function says how long it is only once its loop begins, if at all."""
+    if "own_loop" in record:
+        return record["own_loop"]["steps"] or summary.get("steps")
+    return record["config"]["train"]["steps"]

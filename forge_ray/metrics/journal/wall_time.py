@@ -13,7 +13,7 @@ def wall_time(line: Timeline) -> dict[str, float]:
     seconds, kept = line["seconds"][steps], line.is_kept[steps]
     data, checkpoints = (float(np.nansum(line[name][steps][kept])) for name in COLUMNS)
     gaps = np.diff(line["time"][steps]) - seconds[1:]
-    resubmitted = np.diff(line["submission"][steps]) != 0
+    resubmitted = np.diff(line["submission"][line.made_by[steps]]) != 0
     causes = {
         "Training": seconds[kept].sum() - data - checkpoints,
         "Waiting for data": data,

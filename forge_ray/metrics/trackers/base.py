@@ -93,7 +93,7 @@ class Tracker:
         return None
 
     def log(self, rows: list[dict[str, Any]]) -> None:
-        """Rows hold step, time and finite metrics. Steps only rise."""
+        """Rows hold step, time and finite metrics. Steps rise, but for a report from outside the loop."""
         raise NotImplementedError
 
     def note(self, events: dict[int, Event]) -> None:

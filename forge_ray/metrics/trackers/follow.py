@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-import pyarrow.compute as pc
+import numpy as np
+import pyarrow as pa
 
 from forge_ray import runs
 from forge_ray.errors import BadInput
@@ -86,12 +87,12 @@ class Follower:
         events: dict[int, Event] = {}
         for submission in self._submissions:
             for table in Journal(submission).tables(self._read.get(submission.id, 0)):
-                news = table.filter(pc.and_(table["logged"], pc.greater(table["step"], self._cursor["step"])))
-                rows = self._first_attempts(rows_in(news))
+                rows = self._news(table)
                 while batch := list(itertools.islice(rows, ROWS_PER_CALL)):
-                    self._tracker.log(batch)
-                    self._cursor["step"] = batch[-1]["step"]
-                    self._save(step=batch[-1]["step"])
+                    self._tracker.log([row for row, _ in batch])
+                    for row, is_step in batch:
+                        self._cursor.update({"step": row["step"]} if is_step else {"outside": row["time"]})
+                    self._save(step=max(0, self._cursor["step"]))
                 events.update(enumerate(events_in(table), self._events_read + len(events) + 1))
                 self._read[submission.id] = self._read.get(submission.id, 0) + len(table)
         del self._submissions[:-1]  # only the latest can still grow
@@ -126,13 +127,26 @@ class Follower:
             return False
         return True
 
-    def _first_attempts(self, rows: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """Trackers cannot take a step back, so a redone step is left out. So are NaN and infinity."""
-        highest = self._cursor["step"]
-        for row in rows:
-            if row["step"] > highest:
-                highest = row["step"]
-                yield {safe_name(name): value for name, value in row.items() if math.isfinite(value)}
+    def _news(self, table: pa.Table) -> Iterator[tuple[dict[str, Any], bool]]:
+        """Each row that the tracker lacks, and whether it is a step or a report from outside the loop.
+
+        Trackers cannot take a step back, so a redone step is left out. So are NaN and infinity.
+        """
+        table = table.filter(table["logged"])
+        step, time, attempt, kept_sec, retracts, replayed = (
+            table[name].cast(pa.float64(), safe=False).to_numpy()
+            for name in ("step", "time", "attempt", "kept_sec", "retracts", "replayed")
+        )
+        is_step, stands = ~np.isnan(kept_sec), np.ones(len(table), bool)
+        is_new_outside = ~is_step & (time > self._cursor.get("outside", 0))
+        for at in np.flatnonzero(~np.isnan(retracts)):
+            stands[:at] &= (attempt[:at] != attempt[at]) | (replayed[:at] == 1)
+            if is_new_outside[at] and step[at] < self._cursor["step"] <= retracts[at]:
+                self._cursor["step"] = int(step[at])  # the real steps of these numbers are still to come
+        highest = np.maximum.accumulate(np.append(self._cursor["step"], np.where(is_step & stands, step, -1)))
+        is_new = stands & (is_new_outside | (is_step & (step > highest[:-1])))
+        for row, kind in zip(rows_in(table.filter(is_new)), is_step[is_new].tolist(), strict=True):
+            yield {safe_name(name): value for name, value in row.items() if math.isfinite(value)}, kind
 
     def _note_failure(self, error: Exception) -> None:
         reason, needs_cure = _reason(error), isinstance(error, BadInput)

@@ -104,6 +104,9 @@ class WeightsAndBiases(Tracker):
     def log(self, rows: list[dict[str, Any]]) -> None:
         for row in rows:
             metrics = {name: value for name, value in row.items() if name not in ("step", "time")}
+            if row["step"] < self._wandb.step:  # W&B cannot add to a step that it has
+                self._wandb.summary.update(metrics)
+                continue
             metrics |= {"train/step": row["step"], "_timestamp": row["time"]}
             self._wandb.log(metrics, step=row["step"], commit=True)
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
+import json
 import math
 import threading
 import time
@@ -12,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from forge_ray.metrics.lines import printable
-from forge_ray.metrics.reports import Batch, Receipt, StepReport, Worker, send_interval
+from forge_ray.metrics.reports import Batch, Origin, Receipt, StepReport, Worker, send_interval
 
 # While the hub or storage is down, a rank keeps this many steps and then forgets the oldest.
 MOST_HELD_STEPS = 100_000
@@ -20,17 +21,37 @@ MOST_OPEN_CALLS = 64
 SAMPLE_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0
 LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
+UNSTORED_VERSION = 1
+OPTIONAL_NUMBERS = (
+    "loss",
+    "grad_norm",
+    "lr",
+    "loss_tokens",
+    "global_loss",
+    "compute_sec",
+    "data_loading_sec",
+    "checkpoint_sec",
+)
 
 
 class Reporter:
-    """Holds each report until a receipt from `send` says that it is in the journal."""
+    """Holds each report until a receipt from `send` says that it is in the journal.
+
+    `measure_peak` gives the device's TFLOP/s and their source, if `worker` lacks them and MFU needs them.
+    """
 
     def __init__(
-        self, worker: Worker, send: Callable[[Batch], Future[Receipt]], sample: Callable[[], dict[str, float]]
+        self,
+        worker: Worker,
+        send: Callable[[Batch], Future[Receipt]],
+        sample: Callable[[], dict[str, float]],
+        measure_peak: Callable[[], tuple[float, str]] | None = None,
     ) -> None:
-        self._worker, self._send, self._sample = worker, send, sample
+        self._worker, self._send, self._sample, self._measure_peak = worker, send, sample, measure_peak
+        self.rank, self._flops_per_token = worker.rank, worker.flops_per_token
+        self._began: float | None = None
         self._numbers = itertools.count()
-        self._unsent: deque[tuple] = deque(maxlen=MOST_HELD_STEPS)
+        self._unsent: deque[StepReport] = deque(maxlen=MOST_HELD_STEPS)  # these may still hold tensors
         self._unstored: deque[StepReport] = deque(maxlen=MOST_HELD_STEPS)
         self._answers: list[Future[Receipt]] = []
         self._hub_id: str | None = None
@@ -38,6 +59,7 @@ class Reporter:
         self._last_ended = time.time()
         self._sampled = self._sent = -math.inf
         self._sending = threading.Lock()
+        self._moving = threading.Lock()  # guards _unstored; never held during a call to the hub
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_sending, name="metrics", daemon=True)
         self._thread.start()
@@ -45,9 +67,9 @@ class Reporter:
     def step(
         self,
         step: int,
+        tokens: Any = None,
+        loss: Any = None,
         *,
-        tokens: int,
-        loss: Any,
         started: float | None = None,
         ended: float | None = None,
         grad_norm: Any = None,
@@ -58,28 +80,67 @@ class Reporter:
         data_loading_sec: float | None = None,
         checkpoint_sec: float | None = None,
         extra: Mapping[str, Any] | None = None,
+        logged: bool = False,
+        total: int | None = None,
     ) -> None:
         """Report a finished step. Every rank calls this for every step. Tensors are read later."""
         started = self._last_ended if started is None else started
         self._last_ended = ended = time.time() if ended is None else ended
+        if self._began is None:
+            self._began = started
         self._unsent.append(
-            (
+            StepReport(
                 next(self._numbers),
                 step,
-                _held(tokens),
-                _held(loss),
+                detached(tokens),
+                detached(loss),
                 started,
                 ended,
-                _held(grad_norm),
-                _held(lr),
-                _held(loss_tokens),
-                _held(global_loss),
+                detached(grad_norm),
+                detached(lr),
+                detached(loss_tokens),
+                detached(global_loss),
                 compute_sec,
                 data_loading_sec,
                 checkpoint_sec,
-                {name: _held(value) for name, value in extra.items()} if extra else None,
+                {name: detached(value) for name, value in extra.items()} if extra else None,
+                logged,
+                total,
             )
         )
+
+    def outside_loop(self, step: int, extra: Mapping[str, Any], retracts: int | None = None) -> None:
+        """Report metrics that follow `step` and are no step themselves. Every rank calls this."""
+        now, values = time.time(), {name: detached(value) for name, value in extra.items()}
+        report = StepReport(next(self._numbers), step, None, None, now, now, extra=values)
+        self._unsent.append(report._replace(is_step=False, retracts=retracts))
+
+    def set_flops_per_token(self, flops_per_token: float) -> None:
+        self._flops_per_token = flops_per_token
+
+    def unstored(self) -> bytes:
+        """The steps that have no receipt, for `replay`. Empty if there are none."""
+        with self._moving:
+            reports = [*self._unstored, *filter(None, map(_plain, self._unsent.copy()))]
+        own = Origin(self._worker.world_size, self._began or 0)
+        steps: list[dict[str, Any]] = []
+        for report in reports:
+            if report.retracts is not None:
+                steps = [step for step in steps if step["origin"] is not own]
+            if report.is_step:
+                steps.append(report._replace(origin=report.origin or own)._asdict())
+        # Unlike orjson, json keeps NaN apart from an absent value.
+        return json.dumps({"format_version": UNSTORED_VERSION, "steps": steps}).encode() if steps else b""
+
+    def replay(self, data: bytes, through_step: int) -> None:
+        """Report an earlier group's `unstored` steps. Every rank calls this before its first step.
+
+        The hub leaves out those that it has.
+        """
+        for report in _parse_unstored(data):
+            if report.step <= through_step:
+                extra = None if self.rank else report.extra
+                self._unsent.append(report._replace(number=next(self._numbers), extra=extra))
 
     def flush(self, timeout: float) -> bool:
         """Whether every step reported so far reached the journal within `timeout` seconds."""
@@ -125,12 +186,16 @@ class Reporter:
                 self._must_repeat = True
             if receipt:
                 self._hub_id = receipt.hub_id
-                while self._unstored and (self._worker.attempt, self._unstored[0].number) <= receipt.stored:
-                    self._unstored.popleft()
+                attempt = self._worker.attempt
+                with self._moving:
+                    while self._unstored and (attempt, self._unstored[0].number) <= receipt.stored:
+                        self._unstored.popleft()
 
     def _send_steps(self, urgent: bool) -> Future[Receipt]:
-        steps = [report for _ in range(len(self._unsent)) if (report := _plain(self._unsent.popleft()))]
-        self._unstored += steps
+        with self._moving:
+            steps = [report for _ in range(len(self._unsent)) if (report := _plain(self._unsent.popleft()))]
+            self._unstored += steps
+        self._update_worker()
         if urgent or self._must_repeat:  # an urgent batch stands alone, in case the hub restarts meanwhile
             steps, self._must_repeat = list(self._unstored), False
         self._sent, sample = time.monotonic(), {}
@@ -142,8 +207,16 @@ class Reporter:
         self._answers.append(self._send(Batch(self._worker, steps, sample, urgent)))
         return self._answers[-1]
 
+    def _update_worker(self) -> None:
+        self._worker = self._worker._replace(flops_per_token=self._flops_per_token)
+        if self._flops_per_token and not self._worker.peak_tflops and self._measure_peak:
+            measure, self._measure_peak = self._measure_peak, None
+            with contextlib.suppress(Exception):  # MFU is then absent
+                tflops, source = measure()
+                self._worker = self._worker._replace(peak_tflops=tflops, peak_source=source)
 
-def _held(value: Any) -> Any:
+
+def detached(value: Any) -> Any:
     """A tensor's present value, without its graph and without waiting for the device."""
     return value.detach().clone() if hasattr(value, "detach") else value
 
@@ -155,14 +228,39 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _plain(held: tuple) -> StepReport | None:
-    """None where the step or its tokens are no count: the hub then takes the report as lost."""
-    number, step, tokens, loss, *optional, extra = held
-    step, tokens = _number(step), _number(tokens)
-    if not (0 <= step < LARGEST_COUNT and 0 <= tokens < LARGEST_COUNT):
+def _count(value: Any) -> int | None:
+    number = _number(value)
+    return int(number) if 0 <= number < LARGEST_COUNT else None
+
+
+def _plain(held: StepReport) -> StepReport | None:
+    """None where the step is no count: the hub then takes the report as lost."""
+    if (step := _count(held.step)) is None:
         return None
-    numbers: list[Any] = [None if value is None else _number(value) for value in optional]
-    report = StepReport(number, int(step), int(tokens), _number(loss), *numbers)
-    if extra:
-        return report._replace(extra={printable(str(name)): _number(value) for name, value in extra.items()})
-    return report
+    numbers: dict[str, Any] = {
+        name: _number(value) for name in OPTIONAL_NUMBERS if (value := getattr(held, name)) is not None
+    }
+    extra = {printable(str(name)): _number(value) for name, value in (held.extra or {}).items()}
+    numbers |= {"tokens": _count(held.tokens), "total": _count(held.total)}
+    return held._replace(
+        step=step, started=_number(held.started), ended=_number(held.ended), extra=extra or None, **numbers
+    )
+
+
+def _parse_unstored(data: bytes) -> list[StepReport]:
+    """Empty if the bytes are damaged, or of another version."""
+    try:
+        stored = json.loads(data)
+        if stored["format_version"] != UNSTORED_VERSION:
+            return []
+        reports = []
+        for fields in stored["steps"]:
+            world_size, began = fields["origin"]
+            origin = Origin(_count(world_size) or 1, float(began))
+            report = _plain(StepReport(**fields)._replace(origin=origin, is_step=True, retracts=None))
+            if report is None or not math.isfinite(report.ended - report.started):
+                return []
+            reports.append(report)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
+        return []
+    return reports
