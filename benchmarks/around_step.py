@@ -33,8 +33,8 @@ from forge_ray.models.shape import resolve_model
 from forge_ray.profiling.memory import GIB
 from forge_ray.profiling.sampler import device_sampler
 from forge_ray.train.engine import Engine, warm_up
-from forge_ray.train.fit import choose_micro_batch, device_bytes
 from forge_ray.train.machine import CUDA_ENVIRONMENT
+from forge_ray.train.memory import choose_micro_batch, device_bytes
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ.get("PEER_GPU", 0))) if ON_GPU else torch.device("cpu")

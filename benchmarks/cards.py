@@ -23,11 +23,11 @@ from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import Batch
 from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
+from forge_ray.models.args import PRESETS
 from forge_ray.models.shape import resolve_model
-from forge_ray.models.sizes import PRESETS
 from forge_ray.train.engine import Engine
-from forge_ray.train.fit import device_bytes
 from forge_ray.train.machine import GIB, Machine, fitted
+from forge_ray.train.memory import device_bytes
 from tests.cuda.driver import driver
 
 CHECKOUT = Path(__file__).parents[1]

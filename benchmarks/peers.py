@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from forge_ray.models.hf_config import config_json
-from forge_ray.models.sizes import sizes_of
+from forge_ray.models.args import model_args
+from forge_ray.models.hf.config import config_json
 
 
 def transformers_step(job, device, micro_batches, *, compiles):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     with device:
-        model = LlamaForCausalLM(LlamaConfig(**config_json(sizes_of(job.model), job.data.seq_len)))
+        model = LlamaForCausalLM(LlamaConfig(**config_json(model_args(job.model), job.data.seq_len)))
     if compiles:
         model.loss_function = torch.compile(model.loss_function)
         for module in [*model.model.layers, model.model.norm]:
@@ -46,15 +46,15 @@ def torchtitan_step(job, device, micro_batches, *, fp8):
     from torchtitan.protocols.train_spec import register_train_spec
     from torchtitan.train import Trainer
 
-    sizes = sizes_of(job.model)
+    args = model_args(job.model)
     shape = llama3.TransformerModelArgs(
-        dim=sizes.dim,
-        n_layers=sizes.n_layers,
-        n_heads=sizes.n_heads,
-        n_kv_heads=sizes.n_kv_heads,
-        vocab_size=sizes.vocab_size,
+        dim=args.dim,
+        n_layers=args.n_layers,
+        n_heads=args.n_heads,
+        n_kv_heads=args.n_kv_heads,
+        vocab_size=args.vocab_size,
         ffn_dim_multiplier=0.1,
-        multiple_of=sizes.ffn_dim,  # which rounds that small width up to ours
+        multiple_of=args.ffn_dim,  # which rounds that small width up to ours
     )
     without_data = {"build_tokenizer_fn": None, "build_dataloader_fn": None, "state_dict_adapter": None}
     spec = dataclasses.replace(llama3.get_train_spec(), model_args={"same": shape}, **without_data)

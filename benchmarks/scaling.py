@@ -21,9 +21,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from forge_ray.config import Data, Job, Model, Train
 from forge_ray.data.batch import Batch
 from forge_ray.models.shape import resolve_model
-from forge_ray.train import sharding
+from forge_ray.train import parallelize
 from forge_ray.train.engine import Engine
-from forge_ray.train.fit import device_bytes
+from forge_ray.train.memory import device_bytes
 
 RANKS_PER_NODE = 8
 
@@ -40,9 +40,12 @@ def simulate(job, world_size):
     batch = Batch(tokens, tokens, tokens[:, 0])
     nodes = [str(rank // RANKS_PER_NODE) for rank in range(world_size)]
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    real_mesh = unset_fake_temporarily()(sharding.make_mesh)  # a mesh reads its own table of ranks
+    real_mesh = unset_fake_temporarily()(parallelize.make_mesh)  # a mesh reads its own table of ranks
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), mock.patch.object(sharding, "make_mesh", real_mesh):
+        with (
+            FakeTensorMode(allow_non_fake_inputs=True),
+            mock.patch.object(parallelize, "make_mesh", real_mesh),
+        ):
             with cProfile.Profile() as building:
                 engine = Engine(job, torch.device("cpu"), 1, nodes)
             with cProfile.Profile() as stepping:

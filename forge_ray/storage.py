@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import orjson
 
-from forge_ray.errors import BadInput
+from forge_ray.errors import BadInput, is_utf8
 
 if TYPE_CHECKING:
     import pyarrow
@@ -49,7 +49,7 @@ def absolute(location: str | os.PathLike[str], *, room: int = ROOM_FOR_CONTENTS)
         text, longest = _bucket_uri(uri[1].lower(), uri[2]), LONGEST_URI - room
     else:
         text, longest = _local_path(text), LONGEST_PATH - room
-    if re.search("[\0\ud800-\udfff]", text):
+    if "\0" in text or not is_utf8(text):
         fault = "holds a NUL character" if "\0" in text else "is not valid UTF-8"
         raise BadInput(f"The path {text[-200:]!r} {fault}. Rename it, or choose another.")
     if len(text.encode()) > longest:
@@ -115,10 +115,10 @@ def _filesystem(bucket_uri: str) -> FileSystem:
 
 @dataclass(frozen=True)
 class Folder:
-    """Files appear whole or not at all. Remote calls are tried again for `patience` seconds."""
+    """Files appear whole or not at all. Remote calls are tried again for `retry_seconds`."""
 
     uri: str
-    patience: float = 0
+    retry_seconds: float = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "uri", absolute(self.uri))
@@ -145,7 +145,7 @@ class Folder:
         return f"{root}/{name}" if name else root
 
     def open(self, name: str) -> pyarrow.NativeFile:
-        return self._patiently(lambda: self.filesystem.open_input_file(self.path(name)))
+        return self._retrying(lambda: self.filesystem.open_input_file(self.path(name)))
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         """The file's bytes, or fewer than `length` where it ends early."""
@@ -155,14 +155,14 @@ class Folder:
                 left = max(0, file.size() - offset)
                 return file.read_at(left if length is None else min(length, left), offset) if left else b""
 
-        return self._patiently(attempt)
+        return self._retrying(attempt)
 
     def write(self, name: str, data: Bytes, *, sync: bool = True) -> None:
         """Create or replace a file. Without `sync`, a local one may not survive a power cut."""
         view = memoryview(data)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         starts = range(0, len(view), UPLOAD_WINDOW)
-        self._patiently(lambda: self._write(name, (view[at : at + UPLOAD_WINDOW] for at in starts), sync))
+        self._retrying(lambda: self._write(name, (view[at : at + UPLOAD_WINDOW] for at in starts), sync))
 
     def copy_from(self, source: Folder, name: str) -> None:
         """Copy a file of any size, a piece at a time."""
@@ -171,7 +171,7 @@ class Folder:
             with source.open(name) as file:
                 self._write(name, iter(lambda: file.read(UPLOAD_WINDOW), b""), sync=True)
 
-        self._patiently(attempt)
+        self._retrying(attempt)
 
     def read_json(self, name: str) -> Any:
         """The file's value, or None where there is no such file."""
@@ -185,8 +185,8 @@ class Folder:
             # On S3, a file that is replaced while it is open is cut to its old length.
             for _ in range(0 if self.is_local else READING_TRIES):
                 with contextlib.suppress(orjson.JSONDecodeError):
-                    return self._patiently(attempt)
-            return self._patiently(attempt)
+                    return self._retrying(attempt)
+            return self._retrying(attempt)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -197,7 +197,7 @@ class Folder:
         from pyarrow.fs import FileType
 
         return (
-            self._patiently(lambda: self.filesystem.get_file_info(self.path(name))).type != FileType.NotFound
+            self._retrying(lambda: self.filesystem.get_file_info(self.path(name))).type != FileType.NotFound
         )
 
     def names(self) -> list[str]:
@@ -211,12 +211,12 @@ class Folder:
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._patiently(lambda: self.filesystem.delete_file(self.path(name)))
+            self._retrying(lambda: self.filesystem.delete_file(self.path(name)))
 
     def delete_all(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             if self.exists():  # on GCS, a missing folder gives an error like any other
-                self._patiently(lambda: self.filesystem.delete_dir(self.path()))
+                self._retrying(lambda: self.filesystem.delete_dir(self.path()))
 
     @property
     def _is_gcs(self) -> bool:
@@ -247,13 +247,13 @@ class Folder:
         for _ in range(LISTING_TRIES):
             # Arrow fails on a folder that it did not find at first and that exists by its second look.
             with contextlib.suppress(FileNotFoundError):
-                infos = self._patiently(lambda: self.filesystem.get_file_info(selector))
+                infos = self._retrying(lambda: self.filesystem.get_file_info(selector))
                 found = {info.path[len(self.path()) :].strip("/"): info for info in infos}
                 return {path: info for path, info in found.items() if path and not path.endswith(".partial")}
         raise FileNotFoundError(f"{self} cannot be listed.")
 
-    def _patiently(self, call: Callable[[], T]) -> T:
-        deadline = time.monotonic() + self.patience
+    def _retrying(self, call: Callable[[], T]) -> T:
+        deadline = time.monotonic() + self.retry_seconds
         while True:
             try:
                 return call()

@@ -11,8 +11,8 @@ from forge_ray.cli.exits import plain_errors
 from forge_ray.config import Job, Optimizer
 from forge_ray.config.parse import MOST_TOML_BYTES, Settings, explain, parse_assignments, parse_toml, updated
 from forge_ray.errors import BadInput
-from forge_ray.models.own_class import IS_LOADING
-from forge_ray.models.own_source import refuse_untrusted
+from forge_ray.models.custom.loader import IS_LOADING
+from forge_ray.models.custom.source import refuse_untrusted
 from forge_ray.runs import latest_submission, submissions
 from forge_ray.storage import Folder, absolute
 
@@ -65,7 +65,7 @@ def run_job(job: Job, job_file: bytes | None, dry_run: bool, trust_code: bool = 
 
     plan = make_plan(job, trust_code)
     if dry_run:
-        from forge_ray.commands.dry_run import describe
+        from forge_ray.commands.planning.dry_run import describe
 
         print(describe(plan))
     else:

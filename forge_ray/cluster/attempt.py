@@ -200,7 +200,7 @@ class Attempt:
         if seat.snapshot:
             source = keeper.source(seat.snapshot, seat.keepers, seat.node_by_rank[seat.rank])
             snapshot = (seat.snapshot.generation.step, source)
-        run = replace(self._resident.submission.run, patience=STORAGE_PATIENCE_SECONDS)
+        run = replace(self._resident.submission.run, retry_seconds=STORAGE_PATIENCE_SECONDS)
         restored = restore(state, run, snapshot, self._event_once, rank=seat.rank, gather=control.gather)
         if restored.source == "start":
             for shard in state.tensors.values():  # a snapshot that failed may have loaded in part

@@ -12,8 +12,8 @@ from forge_ray.data.dataset import open_dataset
 from forge_ray.data.stream import HeldOut, dataset_names, open_held_out
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
-from forge_ray.models.lineage import handed_down_by
-from forge_ray.models.own_source import refuse_untrusted
+from forge_ray.models.custom.source import refuse_untrusted
+from forge_ray.models.lineage import inherited_from_run
 from forge_ray.models.shape import is_custom
 from forge_ray.storage import Folder
 
@@ -57,7 +57,7 @@ def print_evaluation(
     metrics: dict[str, Any] = {"step": entry.step, **{f"split/{name}": each for name, each in splits.items()}}
     unseen = {name: each for name, each in held_out.items() if splits[name] != "train"}
     seen = {name: each for name, each in held_out.items() if splits[name] == "train"}
-    of_unseen, of_seen = _score(job, entry, [unseen, seen], limit)
+    of_unseen, of_seen = _evaluate(job, entry, [unseen, seen], limit)
     metrics |= of_unseen | {name.replace("eval/", "train_text/", 1): each for name, each in of_seen.items()}
     if as_json:
         print(orjson.dumps(metrics).decode())
@@ -70,13 +70,13 @@ def print_evaluation(
 def _split_name(samples: HeldOut, path: str, submission: runs.Submission) -> str:
     """A dataset that holds nothing out is a test set as a whole, unless the model trained on it."""
     if samples.split == "train" and (
-        open_dataset(Folder(path)).fingerprint not in handed_down_by(submission).datasets
+        open_dataset(Folder(path)).fingerprint not in inherited_from_run(submission).datasets
     ):
         return "all"
     return samples.split
 
 
-def _score(
+def _evaluate(
     job: Job, entry: catalog.Entry, groups: list[dict[str, HeldOut]], limit: int
 ) -> list[dict[str, float]]:
     # Imported here so that bad input is refused before torch loads.
@@ -85,9 +85,10 @@ def _score(
 
         from forge_ray.checkpoint.reader import Reader
         from forge_ray.models.build import build, materialize
-        from forge_ray.train.device import Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
+        from forge_ray.profiling.timer import Stopwatch
+        from forge_ray.train.device import compute_dtype, keep_freed_memory, weight_dtype
         from forge_ray.train.evaluation import evaluate
-        from forge_ray.train.loss import Scorer
+        from forge_ray.train.loss import LossModule
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(job, device)
@@ -96,5 +97,5 @@ def _score(
     Reader(entry.source()).load_weights(dict(network.named_parameters()))
     keep_freed_memory()
     rows = max(1, TOKENS_PER_BATCH[device.type] // job.data.seq_len)
-    scorer = Scorer(network, job, dtype, Stopwatch(device))
-    return [evaluate(scorer, held_out, limit, rows, device) for held_out in groups]
+    loss_module = LossModule(network, job, dtype, Stopwatch(device))
+    return [evaluate(loss_module, held_out, limit, rows, device) for held_out in groups]

@@ -10,11 +10,11 @@ from forge_ray.config import Job
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.metrics.lines import printable
-from forge_ray.models.hf_files import TOKENIZER_FILE
-from forge_ray.models.layout import Part, layout
-from forge_ray.models.lineage import Inheritance, handed_down_by
+from forge_ray.models.args import model_args
+from forge_ray.models.families import HFTensor, hf_tensors
+from forge_ray.models.hf.files import TOKENIZER_FILE
+from forge_ray.models.lineage import Inheritance, inherited_from_run
 from forge_ray.models.shape import is_custom
-from forge_ray.models.sizes import sizes_of
 from forge_ray.storage import Folder
 
 COPIED_FILES = ("config.toml", "job.py", "submission.json")
@@ -26,7 +26,7 @@ def export_run(run: str, output: str, step: int | None = None, dtype: str = "flo
     job, entry = submission.job(), catalog.find(submission.run, step)
     if (target.is_local and Path(target.uri).is_file()) or target.names():
         raise BadInput(f"--output {target} is not empty. Choose a new folder.")
-    inherited = handed_down_by(submission)
+    inherited = inherited_from_run(submission)
 
     # Files are made beside the target and moved in at the end, so a failure leaves no half of a model.
     parent = Path(target.uri).parent if target.is_local else None
@@ -57,7 +57,7 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
         import torch
 
         from forge_ray.checkpoint.reader import Reader
-        from forge_ray.models import hf_weights
+        from forge_ray.models.hf import weights as hf_weights
 
     reader = Reader(entry.source())
     if is_custom(job.model):
@@ -66,23 +66,23 @@ def _write_weights(folder: Path, job: Job, entry: catalog.Entry, dtype: str) -> 
             for key, each in reader.shapes.items()
             if key.startswith("model/")
         }
-        parts = {name: [Part(name, shape)] for name, shape in shapes.items()}
+        parts = {name: [HFTensor(name, shape)] for name, shape in shapes.items()}
     else:
-        parts = layout(sizes_of(job.model))
+        parts = hf_tensors(model_args(job.model))
     hf_weights.save(folder, parts, reader.load_weights, getattr(torch, dtype))
 
 
 def _write_settings(folder: Folder, submission: runs.Submission, inherited: Inheritance, dtype: str) -> None:
     from tokenizers import Tokenizer
 
-    from forge_ray.models.hf_settings import model_files, tokenizer_files
+    from forge_ray.models.hf.export import model_files, tokenizer_files
 
     model, trained_with = submission.job().model, submission.record()["tokenizer"]
     tokenizer = Tokenizer.from_buffer(submission.folder.read(TOKENIZER_FILE))
     bos, eos = trained_with["bos"], trained_with["eos"]
     files = tokenizer_files(tokenizer, bos, eos, inherited)
     if not is_custom(model):
-        files |= model_files(sizes_of(model), dtype, tokenizer, bos, eos, inherited)
+        files |= model_files(model_args(model), dtype, tokenizer, bos, eos, inherited)
     for name, content in files.items():
         if isinstance(content, str):
             folder.write(name, content.encode())

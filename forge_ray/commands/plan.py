@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from forge_ray.checkpoint.catalog import Entry, checkpoints, find
-from forge_ray.commands.resume import changed_meaning, refuse_changes, resumed_model, unforkable
+from forge_ray.commands.planning.init_from import check_tokenizer, pin_init_from
+from forge_ray.commands.planning.resume import changed_meaning, refuse_changes, resumed_model, unforkable
 from forge_ray.config import Job, Model
 from forge_ray.config.data import Mixture
 from forge_ray.config.limits import check_limits
@@ -13,13 +14,12 @@ from forge_ray.data.batch import Origin
 from forge_ray.data.stream import Stream, fork_origin
 from forge_ray.errors import BadInput
 from forge_ray.metrics.history import history
-from forge_ray.models.lineage import Inheritance, handed_down_by, inherited_from
-from forge_ray.models.own_source import refuse_untrusted
+from forge_ray.models.custom.source import refuse_untrusted
+from forge_ray.models.lineage import Inheritance, inherited_from, inherited_from_run
 from forge_ray.models.shape import is_custom, is_run, resolve_model, split_step
 from forge_ray.runs import Submission, latest_submission, submissions
 from forge_ray.storage import Folder, absolute
-from forge_ray.train.origin import check_tokenizer, with_checked_origin
-from forge_ray.train.schedule import default_optimizer, rewarmed
+from forge_ray.train.optimizers.schedule import default_optimizer, rewarmed
 
 OUTPUT_FIELDS = ("run.storage", "metrics.tensorboard_dir", "profiling.trace_dir")
 RAY_UPLOAD_FOLDER = "/runtime_resources/working_dir_files/"
@@ -94,8 +94,10 @@ def make_plan(job: Job, trust_code: bool = False) -> Plan:
         job = job.model_copy(update={"optimizer": default_optimizer(job)})
         _check_warmup(job)
     if not kept and not fork_source:
-        job = job.model_copy(update={"model": with_checked_origin(job.model)})
-    inheritance = handed_down_by(past) if past else inherited_from(job.run.fork_from or job.model.init_from)
+        job = job.model_copy(update={"model": pin_init_from(job.model)})
+    inheritance = (
+        inherited_from_run(past) if past else inherited_from(job.run.fork_from or job.model.init_from)
+    )
     resume_step = kept[-1] if kept else None
     return Plan(job, given, Stream(job, origin), origin, earlier, resume_step, fork_source, inheritance)
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from forge_ray.checkpoint.catalog import LastSave, copy_into
 from forge_ray.cluster.connect import connected
 from forge_ray.commands.plan import Plan
-from forge_ray.commands.provenance import code_changes, make_record, write_files
+from forge_ray.commands.planning.provenance import code_changes, make_record, write_files
 from forge_ray.commands.stop_requests import StopRequests
 from forge_ray.errors import BadInput, ForgeError, Interrupted
 from forge_ray.imports import without_collecting

@@ -2,8 +2,8 @@
 
 from forge_ray.config.data import Data
 from forge_ray.config.job import Checkpoint, Cluster, Job, Run
-from forge_ray.config.learning import Eval, Model, Optimizer, Train
-from forge_ray.config.watching import Metrics, Profiling
+from forge_ray.config.monitoring import Metrics, Profiling
+from forge_ray.config.training import Eval, Model, Optimizer, Train
 
 __all__ = [
     "Checkpoint",

@@ -34,7 +34,7 @@ class Data(Section):
         return ranges
 
     @model_validator(mode="after")
-    def _switch_is_whole(self) -> Self:
+    def _switch_has_both_fields(self) -> Self:
         if (self.switch_step is None) != (self.switch_path is None):
             raise ValueError("data.switch_step and data.switch_path go together; set both or neither")
         return self

@@ -5,9 +5,9 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from forge_ray.config.data import Data
-from forge_ray.config.learning import Eval, Model, Optimizer, Train
+from forge_ray.config.monitoring import Metrics, Profiling
 from forge_ray.config.section import Section
-from forge_ray.config.watching import Metrics, Profiling
+from forge_ray.config.training import Eval, Model, Optimizer, Train
 
 
 class Run(Section):

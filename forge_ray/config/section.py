@@ -1,14 +1,13 @@
 """What all sections of a job have in common."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
+from forge_ray.errors import is_utf8
+
 LARGEST_INTEGER = 2**64 - 1  # that a run's JSON can hold
-# Python reads the bytes of an argument that are not UTF-8 as these.
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -28,7 +27,7 @@ def _storable(value: Any) -> Any:
     for leaf in leaves(value):
         if isinstance(leaf, int) and abs(leaf) > LARGEST_INTEGER:
             raise ValueError("is too large; a whole number must fit in 64 bits")
-        if isinstance(leaf, str) and SURROGATE.search(leaf):
+        if isinstance(leaf, str) and not is_utf8(leaf):
             raise ValueError("is not valid UTF-8; if it is a path, rename the file or folder")
     return value
 

@@ -2,9 +2,11 @@
 
 import threading
 import time
+from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import numpy as np
 
@@ -13,12 +15,42 @@ from forge_ray.data.batch import IGNORE, Batch
 from forge_ray.data.dataset import Dataset, Split
 from forge_ray.data.order import block_samples
 from forge_ray.data.shard import Span
-from forge_ray.data.windows import Windows
 
-PATIENCE_SECONDS = 600  # for remote storage to come back
+RETRY_SECONDS = 600  # for remote storage to come back
 PARALLEL_REQUESTS = 16
 
 Sample = tuple[int, int]  # the dataset's index, and the sample's number in stored order
+
+
+class Windows:
+    """Where each of a split's samples lies among its tokens.
+
+    A sample is `seq_len` tokens and one more for the last target, within one sequence.
+    Text is one long sequence. What is left at a sequence's end makes a short sample `with_tails`, and
+    otherwise only if it is the whole sequence.
+    """
+
+    def __init__(self, split: Split, seq_len: int, with_tails: bool) -> None:
+        runs = [[split.tokens, 1]] if split.sequences is None else split.sequences
+        self._seq_len, self._lengths = seq_len, [length for length, _ in runs]
+        self._each = [self._samples_in(length, with_tails) for length in self._lengths]
+        samples = (each * count for each, (_, count) in zip(self._each, runs, strict=True))
+        self._first_samples = [0, *accumulate(samples)]
+        self._first_tokens = [0, *accumulate(length * count for length, count in runs)]
+
+    def __len__(self) -> int:
+        return self._first_samples[-1]
+
+    def __getitem__(self, sample: int) -> range:
+        run = bisect_right(self._first_samples, sample) - 1
+        sequence, window = divmod(sample - self._first_samples[run], self._each[run])
+        begins = self._first_tokens[run] + sequence * self._lengths[run]
+        start = begins + window * self._seq_len
+        return range(start, min(start + self._seq_len + 1, begins + self._lengths[run]))
+
+    def _samples_in(self, length: int, with_tails: bool) -> int:
+        whole, rest = divmod(max(0, length - 1), self._seq_len)
+        return whole + (rest > 0 and (with_tails or not whole))
 
 
 class SampleReader:
@@ -29,7 +61,7 @@ class SampleReader:
         self.windows = [Windows(split, data.seq_len, with_tails) for split in splits]
         self._per_block = block_samples(data.seq_len)
         self._blocks: OrderedDict[Sample, Span] = OrderedDict()
-        self._room = int(data.cache_gb * 2**30)
+        self._free_bytes = int(data.cache_gb * 2**30)
         self._lock = threading.Lock()
 
     def batch(self, samples: Sequence[Sample], cancelled: threading.Event | None = None) -> Batch:
@@ -49,6 +81,13 @@ class SampleReader:
         sources = np.array([source for source, _ in samples], np.int64)
         return Batch(inputs, tokens[:, 1:].copy(), sources, documents)
 
+    def preload(self, source: int, samples: int, cancelled: threading.Event) -> None:
+        """Read a dataset's first samples into the cache, as far as it has room."""
+        for block in range(-(-samples // self._per_block)):
+            (span,) = self._load({(source, block)}, cancelled).values()
+            if self._free_bytes < _size(span):
+                return
+
     def _load(self, wanted: set[Sample], cancelled: threading.Event) -> dict[Sample, Span]:
         with self._lock:
             found = {key: self._blocks[key] for key in wanted if key in self._blocks}
@@ -63,9 +102,9 @@ class SampleReader:
         with self._lock:
             for key, span in zip(missing, fetched, strict=True):
                 if self._blocks.setdefault(key, span) is span:
-                    self._room -= _size(span)
-            while self._room < 0:
-                self._room += _size(self._blocks.popitem(last=False)[1])
+                    self._free_bytes -= _size(span)
+            while self._free_bytes < 0:
+                self._free_bytes += _size(self._blocks.popitem(last=False)[1])
         return found | dict(zip(missing, fetched, strict=True))
 
     def _fetch(self, key: Sample, cancelled: threading.Event) -> Span:
@@ -73,8 +112,8 @@ class SampleReader:
         dataset, split = self._datasets[source], self._splits[source]
         windows, first = self.windows[source], block * self._per_block
         start, stop = windows[first].start, windows[min(first + self._per_block, len(windows)) - 1].stop
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        # Folder's own patience cannot be cut short when the consumer leaves.
+        deadline = time.monotonic() + RETRY_SECONDS
+        # Folder's own retries cannot be cut short when the consumer leaves.
         while not cancelled.is_set():
             try:
                 span = split.read(start, stop)

@@ -4,7 +4,8 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Literal
 
 from forge_ray.config import Data, Job
@@ -54,8 +55,10 @@ class HeldOut:
         if rows and rows[-1] >= len(self):
             raise IndexError(f"row {rows[-1]} of {len(self)} held-out samples")
         batch = self._reader.batch([(0, row) for row in rows])
-        batch.sources[:] = self._source
-        return batch
+        return replace(batch, sources=batch.sources + self._source)
+
+    def preload(self, limit: int, cancelled: threading.Event) -> None:
+        self._reader.preload(0, min(limit, len(self)), cancelled)
 
 
 class Stream:
@@ -73,6 +76,9 @@ class Stream:
         splits = [dataset.train for dataset in self._datasets]
         self._reader = SampleReader(self._datasets, splits, job.data, with_tails=False)
         self._sizes = list(map(len, self._reader.windows))
+        self._held_out = [
+            HeldOut(dataset, "held-out", job.data, source) for source, dataset in enumerate(self._datasets)
+        ]
         self.names = dataset_names([dataset.name for dataset in self._datasets])
         self.tokenizer = self._datasets[0].tokenizer
         self.vocab_size = self.tokenizer.vocab_size
@@ -110,14 +116,24 @@ class Stream:
             samples.append((source, sample_at(cursor, self._sizes[source], per_block, self._keys[source])))
         return self._reader.batch(samples, cancelled)
 
-    def prefetched(self, steps: Iterable[int], rows: range) -> AbstractContextManager[Iterator[Batch]]:
+    @contextmanager
+    def prefetched(self, steps: Iterable[int], rows: range) -> Iterator[Iterator[Batch]]:
+        """The steps' batches. Other threads read them ahead, and also what evaluation will need."""
         fitting = PREFETCH_TOKENS // max(1, len(rows) * self._job.data.seq_len)
         depth = min(max(fitting, PREFETCH_STEPS[0]), PREFETCH_STEPS[-1])
-        return prefetch(lambda step, cancelled: self.batch(step, rows, cancelled), steps, depth)
+        left = threading.Event()
+        if self._job.eval.every_steps:
+            threading.Thread(
+                target=self._preload_held_out, args=(left,), name="held-out", daemon=True
+            ).start()
+        try:
+            with prefetch(lambda step, cancelled: self.batch(step, rows, cancelled), steps, depth) as batches:
+                yield batches
+        finally:
+            left.set()
 
     def held_out(self, name: str) -> HeldOut | None:
-        source = self.names.index(name)
-        return HeldOut(self._datasets[source], "held-out", self._job.data, source) or None
+        return self._held_out[self.names.index(name)] or None
 
     def plan(self) -> list[str]:
         """A line for each dataset: the tokens that the run will read, and how many epochs that is."""
@@ -138,6 +154,11 @@ class Stream:
         """Files that every node must be able to see."""
         folders = [dataset.folder for dataset in self._datasets]
         return [folder.path(MANIFEST) for folder in folders if folder and folder.is_local]
+
+    def _preload_held_out(self, cancelled: threading.Event) -> None:
+        with suppress(OSError, BadInput):  # evaluation reads what is missing, and raises the error itself
+            for held_out in self._held_out:
+                held_out.preload(self._job.eval.sequences, cancelled)
 
     def _open(self, field: str, mixture: Mixture | None) -> str:
         """Add a field's datasets, and return its fingerprint."""

@@ -1,1 +1,1 @@
-"""The architectures, their sizes and their Hugging Face files."""
+"""The architectures, their args and their Hugging Face files."""

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from forge_ray.models.cpu_attention import causal_attention
+from forge_ray.models.kernels import has_flash_attention
+from forge_ray.models.kernels.cpu_attention import causal_attention
 
 CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()  # which torch's own attention kernel is tuned for
 HEAD_DIM_MULTIPLE = 8
-MAX_FLASH_HEAD_DIM = 256
 # torch 2.11, on which the GPU benchmarks also run, takes grouped heads without being told.
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -42,7 +42,7 @@ class Documents(NamedTuple):
 
 
 def has_flash(x: Tensor, head_dim: int) -> bool:
-    return x.is_cuda and x.dtype != torch.float32 and head_dim <= MAX_FLASH_HEAD_DIM
+    return has_flash_attention(x.device.type, x.dtype != torch.float32, head_dim)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, starts: Tensor | None = None) -> Tensor:

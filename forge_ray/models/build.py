@@ -13,10 +13,10 @@ import xxhash
 from torch import Tensor, nn
 
 from forge_ray.config import Model
+from forge_ray.models.args import ModelArgs, model_args
+from forge_ray.models.custom.loader import load_class
 from forge_ray.models.layers import INIT_STD
 from forge_ray.models.llama import Llama
-from forge_ray.models.own_class import own_class
-from forge_ray.models.sizes import Sizes, sizes_of
 
 # Rows are drawn in runs of about this many values, each with its own seed, so a rank draws only its own.
 VALUES_PER_DRAW = 2**18
@@ -27,17 +27,17 @@ Targets = Mapping[str, tuple[range, Tensor]]
 
 def build(model: Model, seed: int = 0) -> nn.Module:
     """Parameters are on the meta device. A user's buffers are real, since no checkpoint holds them."""
-    sizes = sizes_of(model)
+    args = model_args(model)
     if model.module:
         with _meta_parameters():
-            return _construct_own(model, seed, sizes)
+            return _construct_custom(model, seed, args)
     if model.block:
         with _meta_parameters():
-            blocks = [_construct_own(model, seed, sizes, layer) for layer in range(sizes.n_layers)]
+            blocks = [_construct_custom(model, seed, args, layer) for layer in range(args.n_layers)]
         with torch.device("meta"):
-            return Llama(sizes, lambda _, layer: blocks[layer])
+            return Llama(args, lambda _, layer: blocks[layer])
     with torch.device("meta"):
-        return Llama(sizes)
+        return Llama(args)
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
@@ -63,7 +63,7 @@ def materialize(network: nn.Module, device: torch.device, dtype: torch.dtype = t
 
 
 def fill_initial(model: Model, seed: int, targets: Targets) -> None:
-    sizes, left = sizes_of(model), dict(targets)
+    args, left = model_args(model), dict(targets)
 
     def take(prefix: str, constructed: nn.Module) -> None:
         for name, whole in constructed.named_parameters(prefix):
@@ -71,22 +71,22 @@ def fill_initial(model: Model, seed: int, targets: Targets) -> None:
             target.copy_(whole.detach()[rows.start : rows.stop])
 
     if model.module:
-        take("", _construct_own(model, seed, sizes))
+        take("", _construct_custom(model, seed, args))
     elif model.block:
-        for layer in range(sizes.n_layers):
-            take(f"blocks.{layer}", _construct_own(model, seed, sizes, layer))
+        for layer in range(args.n_layers):
+            take(f"blocks.{layer}", _construct_custom(model, seed, args, layer))
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(partial(_draw, sizes, seed), left, left.values()))
+        list(pool.map(partial(_draw, args, seed), left, left.values()))
 
 
-def _draw(sizes: Sizes, seed: int, name: str, wanted: tuple[range, Tensor]) -> None:
+def _draw(args: ModelArgs, seed: int, name: str, wanted: tuple[range, Tensor]) -> None:
     rows, target = wanted
     if target.ndim == 1:
         target.fill_(1)
         return
     # What adds to the residual stream starts smaller, so the stream's scale does not grow with depth.
     adds_to_stream = name.endswith((".out.weight", ".down.weight"))
-    std = INIT_STD / math.sqrt(2 * sizes.n_layers) if adds_to_stream else INIT_STD
+    std = INIT_STD / math.sqrt(2 * args.n_layers) if adds_to_stream else INIT_STD
     each = max(1, VALUES_PER_DRAW // target.shape[1])
     for first in range(rows.start // each * each, rows.stop, each):
         start, stop = max(first, rows.start), min(first + each, rows.stop)
@@ -99,11 +99,11 @@ def _seed_for(*key: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(key).encode())
 
 
-def _construct_own(model: Model, seed: int, sizes: Sizes, *layer: int) -> nn.Module:
-    constructor = own_class(model)
+def _construct_custom(model: Model, seed: int, args: ModelArgs, *layer: int) -> nn.Module:
+    constructor = load_class(model)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(_seed_for(seed, *layer))
-        return constructor(sizes, *layer)
+        return constructor(args, *layer)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The pieces of a Llama block. Your own block may reuse them."""
+"""The pieces of a Llama block. Users' own blocks reuse them, and call the model args `sizes`."""
 
 import math
 from collections.abc import Sequence
@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_ray.models.attention import attend
-from forge_ray.models.sizes import (
+from forge_ray.models.args import (
     ROPE_HIGH_FREQUENCY_FACTOR,
     ROPE_LOW_FREQUENCY_FACTOR,
     ROPE_ORIGINAL_CONTEXT,
-    Sizes,
+    ModelArgs,
 )
+from forge_ray.models.attention import attend
 
 INIT_STD = 0.02
 
@@ -28,7 +28,7 @@ class Positions(NamedTuple):
     starts: Tensor | None = None  # of documents, which flash attention takes in place of the mask
 
 
-def rotary_table(sizes: Sizes, seq_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def rotary_table(sizes: ModelArgs, seq_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
     exponents = torch.arange(0, sizes.head_dim, 2, dtype=torch.float32, device=device) / sizes.head_dim
     frequencies = 1.0 / sizes.rope_theta**exponents
     if sizes.rope_factor != 1:
@@ -64,7 +64,7 @@ class Projection(nn.Linear):
 
 
 class Attention(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: ModelArgs) -> None:
         super().__init__()
         self.head_dim = sizes.head_dim
         self.heads = [sizes.n_heads, sizes.n_kv_heads, sizes.n_kv_heads]
@@ -86,7 +86,7 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 class FeedForward(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: ModelArgs) -> None:
         super().__init__()
         self.gate_up = Projection(sizes.dim, [sizes.ffn_dim] * 2)
         self.down = Projection(sizes.ffn_dim, [sizes.dim])

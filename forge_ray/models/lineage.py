@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from forge_ray.errors import BadInput
-from forge_ray.models import hf_files
+from forge_ray.models.hf import files as hf_files
 from forge_ray.models.shape import is_run, split_step
 from forge_ray.runs import Submission, latest_submission
 from forge_ray.storage import Folder
@@ -29,13 +29,13 @@ def inherited_from(origin: str | None) -> Inheritance:
     if not origin:
         return Inheritance()
     if is_run(origin):
-        return handed_down_by(latest_submission(Folder(split_step(origin)[0])))
+        return inherited_from_run(latest_submission(Folder(split_step(origin)[0])))
     settings = hf_files.read_settings(origin)
     context = settings.get("config.json", {}).get("max_position_embeddings")
     return Inheritance(context if isinstance(context, int) else 0, settings)
 
 
-def handed_down_by(submission: Submission) -> Inheritance:
+def inherited_from_run(submission: Submission) -> Inheritance:
     """What the run inherited, with its own context and datasets counted."""
     job, stored = submission.job(), submission.folder.read_json(FILE)
     if stored and stored.pop("format_version") > FORMAT_VERSION:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from forge_ray.models.args import ModelArgs
 from forge_ray.models.attention import Documents, has_flash
 from forge_ray.models.layers import Attention, FeedForward, Positions, Projection, rotary_table
 from forge_ray.models.moe import Experts
-from forge_ray.models.sizes import Sizes
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Sizes, layer: int) -> None:
+    def __init__(self, sizes: ModelArgs, layer: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(sizes.dim, sizes.norm_eps)
         self.attention = Attention(sizes)
@@ -20,16 +20,16 @@ class Block(nn.Module):
         self.ffn = Experts(sizes) if sizes.n_experts else FeedForward(sizes)
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor | tuple[Tensor, Tensor]:
-        """With experts, their routing figures come second."""
+        """With experts, their routing statistics come second."""
         x = x + self.attention(self.attention_norm(x), positions)
         update = self.ffn(self.ffn_norm(x))
         return (x + update[0], update[1]) if isinstance(update, tuple) else x + update
 
 
 class Llama(nn.Module):
-    def __init__(self, sizes: Sizes, make_block: Callable[[Sizes, int], nn.Module] = Block) -> None:
+    def __init__(self, sizes: ModelArgs, make_block: Callable[[ModelArgs, int], nn.Module] = Block) -> None:
         super().__init__()
-        self.sizes, self.has_own_blocks = sizes, make_block is not Block
+        self.sizes, self.has_custom_blocks = sizes, make_block is not Block
         self.embedding = nn.Embedding(sizes.vocab_size, sizes.dim)
         self.blocks = nn.ModuleList(make_block(sizes, layer) for layer in range(sizes.n_layers))
         self.norm = nn.RMSNorm(sizes.dim, sizes.norm_eps)
@@ -40,24 +40,24 @@ class Llama(nn.Module):
         return (self.head or self.embedding).weight
 
     def features(self, tokens: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor | None]:
-        """What the head reads, and any routing figures as [rows, layers, 2 + n_experts]."""
+        """What the head reads, and any routing statistics as [rows, layers, 2 + n_experts]."""
         x = self.embedding(tokens)
         mask = starts = None
         if documents:
             starts = documents.starts if has_flash(x, self.sizes.head_dim) else None
             # A user's block may read the mask itself.
-            mask = documents.mask(x.dtype) if starts is None or self.has_own_blocks else None
+            mask = documents.mask(x.dtype) if starts is None or self.has_custom_blocks else None
         positions = Positions(*rotary_table(self.sizes, tokens.shape[1], tokens.device), mask, starts)
         routing = []
         for block in self.blocks:
             x = block(x, positions)
             if isinstance(x, tuple):
-                x, figures = x
-                routing.append(figures)
+                x, statistics = x
+                routing.append(statistics)
         return self.norm(x), torch.stack(routing, dim=1) if routing else None
 
     def forward(self, tokens: Tensor, documents: Tensor | None = None) -> Tensor:
-        """All logits at once. Training never makes them: see engine/loss.py."""
+        """All logits at once. Training never makes them: see train/loss.py."""
         return (
             self.features(tokens, None if documents is None else Documents.of(documents))[0]
             @ self.head_weight.T

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forge_ray.models.grouped_matmul import grouped_matmul
+from forge_ray.models.args import ModelArgs
+from forge_ray.models.kernels.grouped_matmul import grouped_matmul
 from forge_ray.models.layers import Projection, swiglu
-from forge_ray.models.sizes import Sizes
 
-# Columns of a layer's routing figures. They are per sequence, so no split of the batch changes them.
+# Columns of a layer's routing statistics. They are per sequence, so no split of the batch changes them.
 BALANCE_LOSS = 0  # 1 where the experts share the sequence evenly
 Z_LOSS = 1
 LOADS = slice(2, None)  # each expert's share of the sequence
@@ -24,7 +24,7 @@ _argsort.register_fake(lambda values: torch.empty_like(values))
 
 
 class Experts(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: ModelArgs) -> None:
         super().__init__()
         self.n_experts, self.top_k = sizes.n_experts, sizes.top_k
         self.router = Projection(sizes.dim, [sizes.n_experts])
@@ -32,7 +32,7 @@ class Experts(nn.Module):
         self.down = Projection(sizes.ffn_dim, [sizes.dim] * sizes.n_experts)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The output, and the routing figures as [rows, 2 + n_experts]."""
+        """The output, and the routing statistics as [rows, 2 + n_experts]."""
         scores = F.linear(x.float(), self.router.weight.float()).float()  # bf16 would tie too many scores
         probabilities = scores.softmax(dim=-1)
         weights, chosen = probabilities.topk(self.top_k, dim=-1)

@@ -62,11 +62,24 @@ class DeviceMemoryMonitor:
 
 def save_allocator_snapshot(run: Folder, rank: int) -> str | None:
     """Where every block of the CUDA allocator was written. None without CUDA, or if that failed."""
-    if not torch.cuda.is_initialized():
+    return write_allocator_snapshot(run, rank, take_allocator_snapshot())
+
+
+def take_allocator_snapshot() -> bytes | None:
+    """Neither this nor the write raises, since they run while another error is being handled."""
+    try:
+        snapshot = torch.cuda.memory._snapshot() if torch.cuda.is_initialized() else None
+    except RuntimeError:
+        return None
+    return None if snapshot is None else json.dumps(snapshot, default=str).encode()
+
+
+def write_allocator_snapshot(run: Folder, rank: int, snapshot: bytes | None) -> str | None:
+    if snapshot is None:
         return None
     name = f"memory-rank{rank}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}.json"
     try:
-        (run / "profiles").write(name, json.dumps(torch.cuda.memory._snapshot(), default=str).encode())
-    except (OSError, RuntimeError):  # this runs while another error is being handled
+        (run / "profiles").write(name, snapshot)
+    except OSError:
         return None
     return f"{run}/profiles/{name}"

@@ -2,6 +2,8 @@
 
 import contextlib
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
@@ -10,15 +12,19 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from forge_ray.config import Profiling
-from forge_ray.profiling.memory import save_allocator_snapshot
+from forge_ray.profiling.memory import take_allocator_snapshot, write_allocator_snapshot
 from forge_ray.storage import Folder
 
 TOP_KERNELS = 30
 MOST_ALLOCATIONS = 100_000
+UPLOAD_WAIT_SECONDS = 30
 
 
 class Profiler:
-    """Call `step` before each step. Leaving early saves the steps so far. A failure only loses the trace."""
+    """Call `step` before each step. Leaving early saves the steps so far. A failure only loses the trace.
+
+    Another thread writes to storage, and only the end of the `with` block waits for it.
+    """
 
     def __init__(
         self, steps: range, run: Folder, folder: Folder, rank: int, say: Callable[[str], None]
@@ -27,6 +33,7 @@ class Profiler:
         self._steps, self._run, self._folder, self._rank = steps, run, folder, rank
         self._profile: torch.profiler.profile | None = None
         self._first = self._last = 0
+        self._uploads: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
         return self
@@ -34,6 +41,14 @@ class Profiler:
     def __exit__(self, *_: object) -> None:
         with self._never_raising():
             self._finish()
+        deadline = time.monotonic() + UPLOAD_WAIT_SECONDS
+        for upload in self._uploads:
+            upload.join(max(0, deadline - time.monotonic()))
+        if any(upload.is_alive() for upload in self._uploads):
+            self._say(
+                f"rank {self._rank} is still saving its trace to {self._folder} after "
+                f"{UPLOAD_WAIT_SECONDS} s, and goes on without waiting"
+            )
 
     def step(self, step: int) -> None:
         if self._profile is None and step not in self._steps:
@@ -68,18 +83,29 @@ class Profiler:
             return
         profile.stop()
         on_gpu = ProfilerActivity.CUDA in profile.activities
+        snapshot = None
         if on_gpu:
-            save_allocator_snapshot(self._run, self._rank)
+            snapshot = take_allocator_snapshot()
             torch.cuda.memory._record_memory_history(enabled=None)
-        name = f"rank{self._rank}-steps{self._first}-{self._last}"
         with tempfile.TemporaryDirectory() as scratch:
-            trace = Path(scratch, "trace.json.gz")
-            profile.export_chrome_trace(str(trace))
-            self._folder.write(f"{name}.trace.json.gz", trace.read_bytes())
+            path = Path(scratch, "trace.json.gz")
+            profile.export_chrome_trace(str(path))
+            trace = path.read_bytes()
         order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
         table = profile.key_averages().table(sort_by=order, row_limit=TOP_KERNELS)
-        self._folder.write(f"{name}.kernels.txt", table.encode())
-        self._say(f"saved the trace and its top kernels as {self._folder}/{name}.*")
+        name = f"rank{self._rank}-steps{self._first}-{self._last}"
+        upload = threading.Thread(
+            target=self._upload, args=(name, trace, table, snapshot), name="trace-upload", daemon=True
+        )
+        upload.start()
+        self._uploads.append(upload)
+
+    def _upload(self, name: str, trace: bytes, table: str, snapshot: bytes | None) -> None:
+        with self._never_raising():
+            write_allocator_snapshot(self._run, self._rank, snapshot)
+            self._folder.write(f"{name}.trace.json.gz", trace)
+            self._folder.write(f"{name}.kernels.txt", table.encode())
+            self._say(f"saved the trace and its top kernels as {self._folder}/{name}.*")
 
     @contextlib.contextmanager
     def _never_raising(self) -> Iterator[None]:

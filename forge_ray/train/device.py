@@ -1,17 +1,19 @@
-"""What differs between a CPU and a GPU: precision, memory, copies and clocks."""
+"""A rank's device: its precision, its memory, and how micro-batches get there."""
 
-import contextlib
 import ctypes
 import platform
-import time
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from forge_ray.config import Job
-from forge_ray.models.sizes import sizes_of
+from forge_ray.data.batch import IGNORE, Batch, rank_rows
+from forge_ray.models.args import model_args
+from forge_ray.models.attention import Documents
 
 MIN_CPU_BF16_DIM = 128  # narrower matmuls gain less than the conversions cost
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -35,7 +37,7 @@ def compute_dtype(job: Job, device: torch.device) -> torch.dtype:
     else:
         # The second test also heeds ONEDNN_MAX_CPU_ISA.
         has_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        is_faster = has_bf16 and sizes_of(job.model).dim >= MIN_CPU_BF16_DIM
+        is_faster = has_bf16 and model_args(job.model).dim >= MIN_CPU_BF16_DIM
     return torch.bfloat16 if is_faster else torch.float32
 
 
@@ -49,72 +51,27 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Moment:
-    """When the device reaches the work queued so far."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.event: Any = None
-        if device.type == "cuda":
-            self.event = torch.cuda.Event(enable_timing=True)
-            self.event.record(torch.cuda.current_stream(device))
-        self.counter, self.unix_time = time.perf_counter(), time.time()
-
-    def seconds_since(self, earlier: "Moment") -> float:
-        return earlier.event.elapsed_time(self.event) / 1000 if self.event else self.counter - earlier.counter
+class MicroBatch(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    documents: Documents | None
+    sources: Tensor
 
 
-Span = tuple[Moment, Moment]
+def micro_batches(batch: Batch, count: int, device: torch.device) -> Iterator[MicroBatch]:
+    """A rank's rows in `count` even parts, on the device."""
+    place = partial(to_device, device=device)
+    for index in range(count):
+        rows = rank_rows(len(batch.inputs), index, count)
+        yield MicroBatch(
+            place(_rows(batch.inputs, rows, 0)),
+            place(_rows(batch.targets, rows, IGNORE)),
+            None if batch.documents is None else Documents.of(_rows(batch.documents, rows, 0), place),
+            place(_rows(batch.sources, rows, 0)),
+        )
 
 
-def seconds_in(spans: list[Span]) -> float:
-    return sum(stop.seconds_since(start) for start, stop in spans)
-
-
-class Clock:
-    """Puts the device's moments on the wall clock, however late someone asks."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.known = Moment(device)
-        if self.known.event:
-            self.known.event.synchronize()
-            self.known.unix_time = time.time()
-
-    def wait_for(self, moment: Moment) -> float:
-        """The Unix time at which the device reached it."""
-        if moment.event:
-            already_passed = moment.event.query()
-            moment.event.synchronize()
-            moment.unix_time = time.time()
-            if already_passed:
-                moment.unix_time = min(
-                    moment.unix_time, self.known.unix_time + moment.seconds_since(self.known)
-                )
-            self.known = moment
-        return moment.unix_time
-
-
-class Stopwatch:
-    """Collects spans of the device's time, such as those in which a rank computes between collectives."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.spans: list[Span] = []
-        self.started: Moment | None = None
-
-    def start(self, *_: object) -> None:
-        self.started = Moment(self.device)
-
-    def stop(self, *_: object) -> None:
-        if self.started:
-            self.spans.append((self.started, Moment(self.device)))
-        self.started = None
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self.start()
-        yield
-        self.stop()
-
-    def take(self) -> list[Span]:
-        spans, self.spans = self.spans, []
-        return spans
+def _rows(array: np.ndarray, rows: range, filler: int) -> Tensor:
+    # FSDP's collectives need every rank, so one that has run out runs a row that counts for nothing.
+    chosen = array[rows.start : rows.stop] if rows else np.full((1, *array.shape[1:]), filler, np.int64)
+    return torch.from_numpy(np.array(chosen, order="C"))

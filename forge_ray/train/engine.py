@@ -13,19 +13,17 @@ from forge_ray.checkpoint.state import Shard, State, shard_rows
 from forge_ray.config import Job, Model
 from forge_ray.data.batch import Batch
 from forge_ray.data.stream import HeldOut
-from forge_ray.models import hf_weights
+from forge_ray.models.args import model_args
 from forge_ray.models.build import blocks_of, build, fill_initial, materialize
+from forge_ray.models.hf import weights as hf_weights
 from forge_ray.models.shape import is_custom, is_run, resolve_model
-from forge_ray.models.sizes import sizes_of
-from forge_ray.train import evaluation, policy, sharding
-from forge_ray.train.compiled import require_compiler, tune_block
-from forge_ray.train.device import Clock, Stopwatch, compute_dtype, keep_freed_memory, weight_dtype
-from forge_ray.train.fp8 import use_fp8
-from forge_ray.train.loss import Scorer
-from forge_ray.train.micro_batches import count_rounds, fewest_rows, micro_batches
-from forge_ray.train.optimizer import ShardedOptimizer, hidden_matrices, squared_norm
-from forge_ray.train.result import PendingStep, StepResult, Tally
-from forge_ray.train.schedule import learning_rate
+from forge_ray.profiling.timer import DeviceClock, Stopwatch
+from forge_ray.train import evaluation, layout, parallelize
+from forge_ray.train.device import compute_dtype, keep_freed_memory, micro_batches, weight_dtype
+from forge_ray.train.loss import LossModule
+from forge_ray.train.optimizers.schedule import learning_rate
+from forge_ray.train.optimizers.sharded import ShardedOptimizer, hidden_matrices, squared_norm
+from forge_ray.train.step_stats import PendingStep, StepResult, StepStats
 
 __all__ = ["Engine", "PendingStep", "StepResult", "warm_up"]
 
@@ -45,33 +43,33 @@ class Engine:
         self.job, self.device, self.n_sources = job, device, n_sources
         self.world_size = dist.get_world_size()
         self.dtype = compute_dtype(job, device)
-        mesh = sharding.make_mesh(device, policy.shard_count(job, self.world_size, node_ids))
+        mesh = parallelize.make_mesh(device, layout.shard_count(job, self.world_size, node_ids))
         for subgroup in mesh.get_all_groups() if mesh.ndim > 1 else []:
             connect(subgroup)
         group = mesh.get_group(mesh.ndim - 1)
-        self.index, self.count = group.rank(), group.size()
-        self.reshards = policy.reshards(job, self.count)
-        self.clock, self.stopwatch = Clock(device), Stopwatch(device)
+        self.shard_index, self.shard_count = group.rank(), group.size()
+        self.reshards = layout.reshards(job, self.shard_count)
+        self.clock, self.stopwatch = DeviceClock(device), Stopwatch(device)
 
         network = build(job.model, job.run.seed)
         blocks = blocks_of(network)
         matrices = hidden_matrices(network, blocks)
         if job.train.fp8:
-            use_fp8(blocks, device, job.data.seq_len)
-        if compiles := policy.compiles(job):
-            require_compiler(device)
+            parallelize.use_fp8(blocks, device, job.data.seq_len)
+        if compiles := layout.compiles(job):
+            parallelize.require_compiler(device)
         # On a CPU the compiler has grouped matmuls only in bf16.
         compiles_blocks = compiles and not (
             job.model.n_experts and (device.type, self.dtype) == ("cpu", torch.float32)
         )
         for block in blocks:
-            tune_block(
+            parallelize.wrap_block(
                 block, self.stopwatch, compiles=compiles_blocks, recomputes=job.train.activation_checkpointing
             )
-        self.scorer: Any = Scorer(network, job, self.dtype, self.stopwatch, compiles)
-        sharding.shard(self.scorer, blocks, mesh, weight_dtype(job, self.dtype), self.reshards)
-        materialize(self.scorer, device)
-        self.units: list[Any] = [self.scorer, *blocks]
+        self.loss_module: Any = LossModule(network, job, self.dtype, self.stopwatch, compiles)
+        parallelize.shard(self.loss_module, blocks, mesh, weight_dtype(job, self.dtype), self.reshards)
+        materialize(self.loss_module, device)
+        self.fsdp_modules: list[Any] = [self.loss_module, *blocks]
 
         parameters: dict[str, Any] = dict(network.named_parameters())
         self.weights = {
@@ -86,41 +84,49 @@ class Engine:
         """Seeded or Hugging Face weights. The caller loads those of one of our runs into `state()`."""
         model = self.job.model
         targets = {
-            name: (shard_rows(weight.shape[0], self.index, self.count), weight.local)
+            name: (shard_rows(weight.shape[0], self.shard_index, self.shard_count), weight.local)
             for name, weight in self.weights.items()
         }
         if not model.init_from:
             fill_initial(model, self.job.run.seed, targets)
         elif not is_run(model.init_from):
-            hf_weights.load_rows(model.init_from, sizes_of(model), targets)
+            hf_weights.load_rows(model.init_from, model_args(model), targets)
 
     def state(self) -> State:
         weights: dict[str, Shard] = {f"model/{name}": weight for name, weight in self.weights.items()}
-        return State(weights | self.optimizer.state(), self.index, self.count)
+        return State(weights | self.optimizer.state(), self.shard_index, self.shard_count)
 
     def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
         """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""
-        tally = Tally(batch, self.n_sources, self.device)
-        rounds = count_rounds(self.job.train.global_batch, self.world_size, self.job.train.micro_batch)
-        for number, rows in enumerate(micro_batches(batch, rounds, self.device), 1):
-            if rounds > 1 and not self.reshards:
-                self.scorer.set_requires_gradient_sync(number == rounds)
-                self.scorer.set_reshard_after_backward(number == rounds)
-            elif rounds > 1 and self.count < self.world_size:
-                self.scorer.set_requires_all_reduce(number == rounds)  # cross the nodes once a step
-            scores = self.scorer(rows.inputs, rows.targets, rows.documents)
-            scores.objective.backward()
-            tally.add(scores, rows.sources)
-        held = Stopwatch(self.device)
+        stats = StepStats(batch, self.n_sources, self.device)
+        train = self.job.train
+        accumulation_steps = layout.accumulation_steps(train.global_batch, self.world_size, train.micro_batch)
+        for number, rows in enumerate(micro_batches(batch, accumulation_steps, self.device), 1):
+            if accumulation_steps > 1:
+                self._set_gradient_sync(is_last=number == accumulation_steps)
+            output = self.loss_module(rows.inputs, rows.targets, rows.documents)
+            output.objective.backward()
+            stats.add(output, rows.sources)
+        copy_wait = Stopwatch(self.device)
         if copy:
-            with held.running():
+            with copy_wait.running():
                 copy.result()
         lr = learning_rate(self.job, step)
-        self._update(tally, lr)
-        return PendingStep(step, lr, tally, self.clock, computing=self.stopwatch.take(), held=held.take())
+        self._update(stats, lr)
+        return PendingStep(
+            step, lr, stats, self.clock, compute=self.stopwatch.take(), copy_wait=copy_wait.take()
+        )
+
+    def _set_gradient_sync(self, *, is_last: bool) -> None:
+        """Put off until a step's last micro-batch whatever communication the layout allows."""
+        if not self.reshards:
+            self.loss_module.set_requires_gradient_sync(is_last)
+            self.loss_module.set_reshard_after_backward(is_last)
+        elif self.shard_count < self.world_size:
+            self.loss_module.set_requires_all_reduce(is_last)  # cross the nodes once a step
 
     @torch.no_grad()
-    def _update(self, tally: Tally, lr: float) -> None:
+    def _update(self, stats: StepStats, lr: float) -> None:
         gradients = {}
         for name, parameter in self.trainable.items():
             unused = parameter.grad is None
@@ -128,8 +134,8 @@ class Engine:
                 torch.zeros_like(self.weights[name].local) if unused else parameter.grad.to_local()
             )
             parameter.grad = None
-        replicas = self.world_size // self.count
-        tokens, norm, skip = tally.reduce(squared_norm(list(gradients.values())) / replicas)
+        replicas = self.world_size // self.shard_count
+        tokens, norm, skip = stats.all_reduce(squared_norm(list(gradients.values())) / replicas)
         clip = self.job.optimizer.grad_clip
         divisor = tokens * (norm / clip).clamp(min=1) if clip else tokens
         self.optimizer.step(gradients, divisor.float(), skip, lr)
@@ -137,12 +143,14 @@ class Engine:
     def evaluate(self, held_out: Mapping[str, HeldOut]) -> dict[str, float]:
         """Every rank must call it."""
         job = self.job
-        micro_batch = job.train.micro_batch or -(-job.train.global_batch // self.world_size)
+        micro_batch = job.train.micro_batch or job.train.rows_per_rank(self.world_size)
         metrics = evaluation.evaluate(
-            self.scorer, held_out, job.eval.sequences, micro_batch, self.device, dist.group.WORLD
+            self.loss_module, held_out, job.eval.sequences, micro_batch, self.device, dist.group.WORLD
         )
-        for unit in self.units:  # FSDP kept some weights whole for a backward pass that is not coming
-            unit.reshard()
+        for (
+            module
+        ) in self.fsdp_modules:  # FSDP kept some weights whole for a backward pass that is not coming
+            module.reshard()
         self.stopwatch.take()
         return metrics
 
@@ -163,15 +171,15 @@ def warm_up(job: Job, device: torch.device) -> None:
     """Do what is slow in a process's first step, before it has a process group: imports, and compiling."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    meets_single_rows = policy.compiles(job) and fewest_rows(job) <= 1
+    meets_single_rows = layout.compiles(job) and layout.fewest_rows(job) <= 1
     if device.type == "cpu":
         keep_freed_memory()
-    if not policy.compiles(job):
+    if not layout.compiles(job):
         job = Job(model=resolve_model(Model(), 1), optimizer=job.optimizer)
     elif not is_custom(job.model):  # all layers share their code
         job = job.model_copy(update={"model": job.model.model_copy(update={"n_layers": 1})})
     world_size = job.cluster.min_workers
-    rows = job.train.micro_batch or -(-job.train.global_batch // world_size)
+    rows = job.train.micro_batch or job.train.rows_per_rank(world_size)
     train = job.train.model_copy(update={"global_batch": 1, "micro_batch": rows})
     # The real engine on a group that sends nothing: compiled code is reused only for the very same modules.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)

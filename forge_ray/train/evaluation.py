@@ -7,13 +7,13 @@ import torch.distributed as dist
 
 from forge_ray.data.batch import IGNORE, rank_rows
 from forge_ray.data.stream import HeldOut
-from forge_ray.train.loss import Scorer
-from forge_ray.train.micro_batches import micro_batches
+from forge_ray.train.device import micro_batches
+from forge_ray.train.loss import LossModule
 
 
 @torch.no_grad()
 def evaluate(
-    scorer: Scorer,
+    loss_module: LossModule,
     held_out: Mapping[str, HeldOut],
     limit: int | None,
     micro_batch: int,
@@ -25,15 +25,15 @@ def evaluate(
         return {}
     rank, world_size = (group.rank(), group.size()) if group else (0, 1)
     sums = torch.zeros(len(held_out), 2, dtype=torch.float64, device=device)
-    scorer.eval()
+    loss_module.eval()
     for samples, (loss, tokens) in zip(held_out.values(), sums, strict=True):
         total = min(len(samples), limit or len(samples))
         for first in range(0, total, micro_batch * world_size):
             mine = rank_rows(min(micro_batch * world_size, total - first), rank, world_size)
             (rows,) = micro_batches(samples.batch(range(first + mine.start, first + mine.stop)), 1, device)
-            loss += scorer(rows.inputs, rows.targets, rows.documents).row_losses.sum()
+            loss += loss_module(rows.inputs, rows.targets, rows.documents).row_losses.sum()
             tokens += (rows.targets != IGNORE).sum()
-    scorer.train()
+    loss_module.train()
     if group:
         dist.all_reduce(sums, group=group)
     by_suffix = {"": sums.sum(dim=0)} | {f"/{name}": row for name, row in zip(held_out, sums, strict=True)}

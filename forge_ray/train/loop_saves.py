@@ -11,7 +11,7 @@ from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.snapshots import SnapshotSaver
 from forge_ray.elastic.worker.control import Control
-from forge_ray.train.result import StepResult
+from forge_ray.train.step_stats import StepResult
 
 # A yield waits this long for a checkpoint in progress. The next group makes up for one that it drops.
 COURTESY_SECONDS = 1.0

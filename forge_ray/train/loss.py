@@ -1,4 +1,4 @@
-"""Cross-entropy that makes a few logits at a time, and the module that scores a micro-batch."""
+"""Cross-entropy that makes a few logits at a time, and the module that gives a micro-batch's loss."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,14 +10,15 @@ from forge_ray.config import Job
 from forge_ray.data.batch import IGNORE
 from forge_ray.models import moe
 from forge_ray.models.attention import Documents
-from forge_ray.train.compiled import for_any_rows
-from forge_ray.train.device import Stopwatch
-from forge_ray.train.policy import tokens_per_chunk
+from forge_ray.models.shape import is_custom
+from forge_ray.profiling.timer import Stopwatch
+from forge_ray.train.layout import tokens_per_chunk
+from forge_ray.train.parallelize import compile_for_any_rows
 
 Kernel = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
-class Scores(NamedTuple):
+class LossOutput(NamedTuple):
     objective: Tensor  # summed over counted tokens, with the auxiliary losses
     row_losses: Tensor  # [rows], float64: the cross-entropy, summed over each row's counted tokens
     routing: Tensor | None  # [layers, 2 + n_experts], each row weighted by its counted tokens
@@ -69,7 +70,7 @@ class _HeadLoss(torch.autograd.Function):
         return *(gradient.mul_(scale) for gradient in gradients), None, None, None
 
 
-class Scorer(nn.Module):
+class LossModule(nn.Module):
     """FSDP's root: the loss is inside its forward, where the head's weight is whole."""
 
     def __init__(
@@ -77,12 +78,12 @@ class Scorer(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.job, self.dtype, self.stopwatch = network, job, dtype, stopwatch
-        self.kernel: Kernel = for_any_rows(losses_and_gradient) if compiles else losses_and_gradient
+        self.kernel: Kernel = compile_for_any_rows(losses_and_gradient) if compiles else losses_and_gradient
 
-    def forward(self, inputs: Tensor, targets: Tensor, documents: Documents | None) -> Scores:
+    def forward(self, inputs: Tensor, targets: Tensor, documents: Documents | None) -> LossOutput:
         model, train, routing = self.job.model, self.job.train, None
         # A user's code may mix float32 tensors with bf16 ones.
-        mixes = bool(model.block or model.module) and self.dtype != torch.float32
+        mixes = is_custom(model) and self.dtype != torch.float32
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=mixes):
             if model.module:
                 logits = self.network(inputs) if documents is None else self.network(inputs, documents.ids)
@@ -99,7 +100,9 @@ class Scorer(nn.Module):
             objective = objective + train.balance_loss * routing[:, moe.BALANCE_LOSS].mean()
             objective = objective + train.router_z_loss * routing[:, moe.Z_LOSS].mean()
             routing = routing.detach()
-        return Scores(objective, losses.detach().view_as(targets).sum(dim=1, dtype=torch.float64), routing)
+        return LossOutput(
+            objective, losses.detach().view_as(targets).sum(dim=1, dtype=torch.float64), routing
+        )
 
     def _head_loss(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         head = self.network.head_weight

@@ -8,7 +8,7 @@ from forge_ray.config import Job
 from forge_ray.config.parse import Settings, to_assignment, updated
 from forge_ray.errors import BadInput
 from forge_ray.models.shape import parameter_count
-from forge_ray.train.fit import USABLE_SHARE, choose_micro_batch, device_bytes
+from forge_ray.train.memory import USABLE_SHARE, choose_micro_batch, device_bytes
 
 GIB = 2**30
 AMPERE, HOPPER = 8, 9

@@ -10,14 +10,14 @@ from pathlib import Path
 import orjson
 
 from forge_ray.cli.job_file import job_from_arguments
-from forge_ray.commands.dry_run import describe
 from forge_ray.commands.plan import make_plan
-from forge_ray.commands.provenance import make_record
+from forge_ray.commands.planning.dry_run import describe
+from forge_ray.commands.planning.provenance import make_record
 from forge_ray.config.limits import LEAST, MOST
 from forge_ray.config.parse import FIELDS
 from forge_ray.errors import BadInput
 from forge_ray.train.machine import GIB, Machine, fitted
-from forge_ray.train.schedule import learning_rate
+from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.servers import CHECKOUT
 
 NUMBERS = [0, -1, 1, 10**9, 2**63 - 1, 2**64, 10**30, "9" * 5000, 1e-5, 5e-324, 1e308, "nan", "inf", "1e999"]

@@ -16,7 +16,7 @@ from forge_ray.cluster.keeper import Keepers
 from forge_ray.cluster.messages import Seat
 from forge_ray.cluster.worker import TrainWorker, train_rank
 from forge_ray.commands.plan import make_plan
-from forge_ray.commands.provenance import make_record, write_files
+from forge_ray.commands.planning.provenance import make_record, write_files
 from forge_ray.elastic.worker.control import Control
 from forge_ray.runs import succeed
 from tests.cuda.driver import driver

@@ -65,7 +65,7 @@ def test_prepare_and_a_reader_ride_out_a_crash(server, local, remote):
             with left.prefetched([1], range(8)):
                 pass  # leaving does not wait for the server
             with (
-                mock.patch.object(blocks, "PATIENCE_SECONDS", 0),
+                mock.patch.object(blocks, "RETRY_SECONDS", 0),
                 impatient.prefetched([1], range(1)) as batches,
                 pytest.raises(OSError, match="AWS"),
             ):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from forge_ray.config import Data, Job, Run, Train
+from forge_ray.config import Data, Eval, Job, Run, Train
 from forge_ray.data import blocks
 from forge_ray.data.batch import IGNORE, Origin, rank_rows
 from forge_ray.data.dataset import StoredSplit, open_dataset
@@ -168,6 +168,16 @@ def test_held_out_tokens_count_once(paths, tmp_path):
     assert Stream(job(whole)).held_out("whole") is None
     assert len(open_held_out(whole, Data(seq_len=1))[0]) == len(stored(whole)) - 1
     assert [open_held_out(path, Data())[0].split for path in (paths[0], whole)] == ["held-out", "train"]
+
+
+def test_evaluation_needs_no_storage_once_its_samples_were_read_ahead(paths, monkeypatch):
+    evaluating = job(dict.fromkeys(paths, 1)).model_copy(update={"eval": Eval(every_steps=5, sequences=4)})
+    stream, plain = Stream(evaluating), Stream(evaluating)
+    expected = [plain.held_out(name).batch(range(4)).targets.tolist() for name in plain.names]
+    with stream.prefetched([], range(8)):
+        wait_for(lambda: all(each.name != "held-out" for each in threading.enumerate()), "the reads")
+        monkeypatch.delattr(StoredSplit, "read")
+        assert [stream.held_out(name).batch(range(4)).targets.tolist() for name in stream.names] == expected
 
 
 def test_the_built_in_corpus_is_text_that_its_tokenizer_reads():

@@ -7,14 +7,15 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from forge_ray.commands.planning.init_from import check_tokenizer, pin_init_from
 from forge_ray.config import Model
 from forge_ray.data.vocabulary import bytes_tokenizer
 from forge_ray.errors import BadInput
-from forge_ray.models import hf_weights
-from forge_ray.models.hf_config import config_json
+from forge_ray.models import families
+from forge_ray.models.args import PRESETS, model_args
+from forge_ray.models.hf import weights as hf_weights
+from forge_ray.models.hf.config import config_json
 from forge_ray.models.shape import resolve_model
-from forge_ray.models.sizes import PRESETS, sizes_of
-from forge_ray.train.origin import check_tokenizer, with_checked_origin
 from tests.support.networks import from_hugging_face, to_transformers, whole
 from tests.support.servers import missing
 
@@ -48,7 +49,7 @@ def test_every_architecture_round_trips_through_transformers(variant, tmp_path, 
 
     theirs.save_pretrained(tmp_path / "back", max_shard_size="100KB")
     back = resolve_model(Model(init_from=str(tmp_path / "back")), 257)
-    assert sizes_of(back) == sizes_of(model)
+    assert model_args(back) == model_args(model)
     torch.testing.assert_close(from_hugging_face(back).state_dict(), ours.state_dict(), atol=0, rtol=0)
 
 
@@ -89,10 +90,25 @@ def test_smollm2_gives_transformers_logits_and_loss():
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(change, named, tmp_path):
-    config = config_json(sizes_of(resolve_model(Model(), 257)), 128)
+    config = config_json(model_args(resolve_model(Model(), 257)), 128)
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(BadInput, match=named):
         resolve_model(Model(init_from=str(tmp_path)), 257)
+
+
+def test_one_spec_adds_a_family_in_both_directions(saved):
+    spec = families.Family("new", "NewForCausalLM", families.Layers(), config_keys={"ffn_dim": ("width",)})
+    config = {"model_type": "new", "architectures": ["NewForCausalLM"], "width": 192}
+    edit(saved, config | {"intermediate_size": None})
+    with pytest.raises(BadInput, match="model_type='new'"):
+        checked(saved)
+    families.FAMILIES.append(spec)
+    try:
+        args = model_args(checked(saved))
+        assert config.items() <= config_json(args, 128, "new").items()
+        assert config_json(args, 128)["model_type"] == "llama"
+    finally:
+        families.FAMILIES.remove(spec)
 
 
 def test_a_size_that_contradicts_the_weights_is_refused_but_rope_may_change(saved):
@@ -102,7 +118,7 @@ def test_a_size_that_contradicts_the_weights_is_refused_but_rope_may_change(save
 
 
 def checked(origin, **settings):
-    return with_checked_origin(resolve_model(Model(init_from=str(origin), **settings), 257))
+    return pin_init_from(resolve_model(Model(init_from=str(origin), **settings), 257))
 
 
 def edit(folder, config=(), tensors=()):
@@ -161,7 +177,7 @@ def test_a_head_that_differs_is_kept_though_the_config_says_tied(saved):
     with pytest.raises(BadInput, match="tie_embeddings"):
         checked(saved, tie_embeddings=True)
     with pytest.raises(BadInput, match="differs from its embeddings"):
-        with_checked_origin(model.model_copy(update={"tie_embeddings": True}))
+        pin_init_from(model.model_copy(update={"tie_embeddings": True}))
     edit(saved, tensors={"lm_head.weight": tensors["model.embed_tokens.weight"]})
     assert checked(saved).tie_embeddings
 

@@ -8,8 +8,8 @@ from forge_ray.checkpoint.state import shard_rows
 from forge_ray.config import Model
 from forge_ray.models.attention import Documents
 from forge_ray.models.build import fill_initial
-from forge_ray.models.cpu_attention import causal_attention
-from forge_ray.models.grouped_matmul import tiled_matmul
+from forge_ray.models.kernels.cpu_attention import causal_attention
+from forge_ray.models.kernels.grouped_matmul import tiled_matmul
 from forge_ray.models.shape import resolve_model
 from tests.support.networks import whole
 

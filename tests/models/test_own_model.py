@@ -8,9 +8,9 @@ import pytest
 
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
+from forge_ray.models.custom.loader import load_class
+from forge_ray.models.custom.source import has_same_code
 from forge_ray.models.llama import Block
-from forge_ray.models.own_class import own_class
-from forge_ray.models.own_source import has_same_code
 from forge_ray.models.shape import flops_per_token, parameter_count, resolve_model
 from tests.support.ranks import on_ranks, small_job, train
 from tests.support.servers import CHECKOUT
@@ -123,8 +123,8 @@ def test_whole_files_and_what_they_import_are_stored_and_compared(project):
     assert has_same_code(model, resolved())
     (project / "parts/deeper.py").write_text("DEPTH = 30")
     assert not has_same_code(model, resolved())
-    assert own_class(model).values() == (0.1, 2, 3, 4)
-    assert own_class(resolved()).values() == (0.1, 2, 30, 4)
+    assert load_class(model).values() == (0.1, 2, 3, 4)
+    assert load_class(resolved()).values() == (0.1, 2, 30, 4)
 
 
 @pytest.mark.parametrize("reference", ["parts.packaged:Net", "parts/packaged.py:Net"])
@@ -132,7 +132,7 @@ def test_a_class_in_one_of_the_projects_packages_is_stored_too(project, monkeypa
     monkeypatch.chdir(project)
     model = resolve_model(Model(block=reference), 257)
     (project / "parts/deeper.py").unlink()
-    assert own_class(model).depth == 3
+    assert load_class(model).depth == 3
 
 
 def test_a_value_that_the_job_sets_on_an_imported_class_is_not_lost_silently(project, monkeypatch):
@@ -141,12 +141,12 @@ def test_a_value_that_the_job_sets_on_an_imported_class_is_not_lost_silently(pro
     imported = importlib.import_module("blocks_of_mine").Net
     imported.options["scale"] = 0.1
     with pytest.raises(BadInput, match=r"Net.options is \{'scale': 0.1\} in this job"):
-        own_class(resolve_model(Model(block=imported), 257))
+        load_class(resolve_model(Model(block=imported), 257))
 
 
 def test_a_file_that_cannot_be_imported_is_refused_with_the_cure(tmp_path):
     with pytest.raises(BadInput, match=r"SystemExit.*__main__"):
-        own_class(resolve_model(Model(block=written(tmp_path, "class Net: ...\nraise SystemExit")), 257))
+        load_class(resolve_model(Model(block=written(tmp_path, "class Net: ...\nraise SystemExit")), 257))
 
 
 @pytest.mark.parametrize(
@@ -168,8 +168,8 @@ def test_counting_a_class_agrees_with_the_formulas(n_experts):
     built_in, counted = (
         resolve_model(Model(n_experts=n_experts, block=block), 257) for block in (None, Block)
     )
-    assert counted.block == "forge_ray.models.llama:Block"
-    assert own_class(counted) is Block
+    assert counted.block == "forge_ray.model.llama:Block"
+    assert load_class(counted) is Block
     assert parameter_count(counted) == parameter_count(built_in)
     assert flops_per_token(counted, 128) == flops_per_token(built_in, 128)
 

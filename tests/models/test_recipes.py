@@ -5,7 +5,7 @@ import pytest
 
 from forge_ray.config.parse import updated
 from forge_ray.models.shape import parameter_count, resolve_model
-from forge_ray.train.fit import USABLE_SHARE, device_bytes
+from forge_ray.train.memory import USABLE_SHARE, device_bytes
 from tests.support.servers import CHECKOUT
 
 

@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from forge_ray.config import Model
 from forge_ray.errors import BadInput
+from forge_ray.models.args import PRESETS, model_args
 from forge_ray.models.build import build, fill_initial
-from forge_ray.models.layout import layout
+from forge_ray.models.families import hf_tensors
 from forge_ray.models.shape import flops_per_token, parameter_count, resolve_model
-from forge_ray.models.sizes import PRESETS, sizes_of
 from tests.support.networks import whole
 
 
@@ -36,7 +36,7 @@ def test_the_layout_and_the_count_describe_the_built_model(preset):
     assert parameter_count(model) == sum(each.numel() for each in parameters.values())
     assert {name: each.shape for name, each in parameters.items()} == {
         name: (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        for name, parts in layout(sizes_of(model)).items()
+        for name, parts in hf_tensors(model_args(model)).items()
     }
 
 
@@ -88,9 +88,10 @@ def test_flops_match_a_count_by_hand_tied_or_not():
 
 def test_planning_a_built_in_model_imports_no_torch():
     code = (
-        "import sys; from forge_ray.config import Job; from forge_ray.train import fit, origin, schedule;"
+        "import sys; from forge_ray.config import Job; from forge_ray.train import memory;"
+        "import forge_ray.commands.planning.init_from, forge_ray.train.optimizers.schedule;"
         "from forge_ray.models.shape import resolve_model;"
-        "fit.choose_micro_batch(Job(model=resolve_model(Job().model, 257)), 2, 'cuda', 2**30);"
+        "memory.choose_micro_batch(Job(model=resolve_model(Job().model, 257)), 2, 'cuda', 2**30);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,5 +1,6 @@
 import gzip
 import json
+import threading
 
 import pytest
 import torch
@@ -7,6 +8,9 @@ from pydantic import ValidationError
 
 from forge_ray import CUDATimer, build_profiler
 from forge_ray.config import Profiling
+from forge_ray.profiling import traces
+from forge_ray.storage import Folder
+from tests.support.servers import wait_for
 
 SETTINGS = Profiling(enable=True, start_step=3, end_step=6, ranks=[1])
 
@@ -50,6 +54,33 @@ def test_a_trace_that_cannot_be_saved_does_not_end_the_run(tmp_path):
     assert len(said) == 1 and "could not save" in said[0]
 
 
+@pytest.fixture
+def storage_is_back(monkeypatch):
+    """Writes hang until this is set."""
+    is_back, write = threading.Event(), Folder.write
+    monkeypatch.setattr(Folder, "write", lambda *args: is_back.wait(60) and write(*args))
+    yield is_back
+    is_back.set()
+
+
+def test_steps_go_on_in_an_outage_and_the_trace_is_complete_after_the_block(tmp_path, storage_is_back):
+    with build_profiler(SETTINGS, tmp_path, 1) as profiler:
+        for step in range(1, 9):
+            profiler.step(step)
+        assert not list(tmp_path.iterdir())
+        storage_is_back.set()
+    assert len(list(tmp_path.glob("profiles/rank1-steps3-5.*"))) == 2
+
+
+def test_the_block_ends_in_a_long_outage_and_the_trace_follows(tmp_path, storage_is_back, monkeypatch):
+    monkeypatch.setattr(traces, "UPLOAD_WAIT_SECONDS", 0)
+    said = []
+    train(build_profiler(SETTINGS, tmp_path, 1, said.append), range(1, 9))
+    assert len(said) == 1 and "still saving" in said[0]
+    storage_is_back.set()
+    wait_for(lambda: "saved the trace" in said[-1], "the upload")
+
+
 def test_an_empty_range_is_refused():
     with pytest.raises(ValidationError, match="exclusive"):
         Profiling(start_step=5, end_step=5)
@@ -58,7 +89,8 @@ def test_an_empty_range_is_refused():
 def test_the_timer_sums_each_region_since_the_last_read(monkeypatch):
     ticks = iter([0, 1, 3, 10, 20, 24])
     monkeypatch.setattr(
-        "forge_ray.profiling.timer.time", type("Clock", (), {"perf_counter": lambda: next(ticks)})
+        "forge_ray.profiling.timer.time",
+        type("Clock", (), {"perf_counter": lambda: next(ticks), "time": lambda: 0}),
     )
     timer = CUDATimer(torch.device("cpu"))
     with timer("step"), timer("forward"):

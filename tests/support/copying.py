@@ -31,7 +31,7 @@ def saved_beside_a_step(job, device):
 
     engine.step(1, uneven_batch(job, 1, rows)).wait()
     before, late = receipt_now(), LateFile(engine.state())
-    engine.scorer.register_forward_hook(lambda *_: has_begun.set())
+    engine.loss_module.register_forward_hook(lambda *_: has_begun.set())
     copy = copier.capture(late)
     result = engine.step(2, uneven_batch(job, 2, rows), copy=copier.take_unfinished()).wait()
     copy.result()

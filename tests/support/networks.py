@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from forge_ray.models import hf_weights
+from forge_ray.models.args import model_args
 from forge_ray.models.build import build, materialize
-from forge_ray.models.hf_config import config_json
-from forge_ray.models.layout import layout
-from forge_ray.models.sizes import sizes_of
+from forge_ray.models.families import hf_tensors
+from forge_ray.models.hf import weights as hf_weights
+from forge_ray.models.hf.config import config_json
 
 
 def whole(model, fill):
@@ -20,21 +20,21 @@ def whole(model, fill):
 
 
 def from_hugging_face(model):
-    return whole(model, lambda targets: hf_weights.load_rows(model.init_from, sizes_of(model), targets))
+    return whole(model, lambda targets: hf_weights.load_rows(model.init_from, model_args(model), targets))
 
 
 def to_transformers(model, weights, folder):
     from transformers import AutoModelForCausalLM
 
-    sizes = sizes_of(model)
+    args = model_args(model)
     folder.mkdir(exist_ok=True)
 
     def fill(parameters):
         for name, parameter in parameters.items():
             parameter.copy_(torch.as_tensor(weights[name]).detach())
 
-    hf_weights.save(folder, layout(sizes), fill, torch.float32)
-    (folder / "config.json").write_text(json.dumps(config_json(sizes, 2048)))
+    hf_weights.save(folder, hf_tensors(args), fill, torch.float32)
+    (folder / "config.json").write_text(json.dumps(config_json(args, 2048)))
     theirs, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )

@@ -1,6 +1,6 @@
 """Runs that look as if a plan had been carried out, with no cluster."""
 
-from forge_ray.commands.provenance import make_record, write_files
+from forge_ray.commands.planning.provenance import make_record, write_files
 from forge_ray.runs import succeed
 from tests.support.saved_state import random_tensors, save
 

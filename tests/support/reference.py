@@ -10,7 +10,7 @@ from forge_ray.data.batch import IGNORE
 from forge_ray.data.stream import Stream
 from forge_ray.models.build import fill_initial
 from forge_ray.train.engine import Engine
-from forge_ray.train.schedule import learning_rate
+from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.networks import to_transformers, whole
 from tests.support.ranks import CPU, on_ranks
 

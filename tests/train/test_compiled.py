@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from forge_ray.errors import BadInput
-from forge_ray.train.compiled import require_compiler
 from forge_ray.train.engine import warm_up
+from forge_ray.train.parallelize import require_compiler
 from tests.support.ranks import CPU, on_ranks, small_job, train
 from tests.support.servers import CHECKOUT
 
@@ -42,11 +42,11 @@ def test_a_missing_compiler_is_named_with_the_way_out(monkeypatch):
 
 COMPILED_LOSS = """
 import torch
-from forge_ray.train.compiled import for_any_rows
+from forge_ray.train.parallelize import compile_for_any_rows
 from forge_ray.train.loss import losses_and_gradient
 
 inputs = torch.randn(72, 320).bfloat16(), torch.arange(72), 0.0
-compiled = for_any_rows(losses_and_gradient)(*inputs)
+compiled = compile_for_any_rows(losses_and_gradient)(*inputs)
 torch.testing.assert_close(compiled, losses_and_gradient(*inputs), atol=0.02, rtol=0.02)
 """
 

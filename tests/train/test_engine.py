@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from forge_ray.train.engine import Engine
-from forge_ray.train.schedule import learning_rate
+from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.networks import to_transformers
 from tests.support.ranks import CPU, on_ranks, small_job, train, uneven_batch
 from tests.support.reference import transformers_steps
@@ -162,7 +162,7 @@ def tensors_left_after_an_aborted_step(job):
     engine = Engine(job, CPU, 2)
     engine.initialize()
     storages = [weakref.ref(shard.local.untyped_storage()) for shard in engine.state().tensors.values()]
-    engine.units[-1].register_forward_hook(abort)
+    engine.fsdp_modules[-1].register_forward_hook(abort)
     gc.disable()
     with contextlib.suppress(ConnectionError):
         engine.step(1, uneven_batch(job, 1, range(8)))

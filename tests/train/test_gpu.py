@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch._dynamo.utils import counters
 
-from forge_ray.models.grouped_matmul import grouped_matmul
+from forge_ray.models.kernels.grouped_matmul import grouped_matmul
 from forge_ray.train.engine import Engine, warm_up
-from forge_ray.train.fit import device_bytes
+from forge_ray.train.memory import device_bytes
 from tests.support.copying import saved_beside_a_step
 from tests.support.ranks import on_ranks, small_job, train, uneven_batch
 

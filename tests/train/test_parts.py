@@ -12,12 +12,12 @@ from forge_ray.config import Cluster, Job, Optimizer, Train
 from forge_ray.data.batch import IGNORE
 from forge_ray.models import moe
 from forge_ray.models.build import fill_initial
-from forge_ray.train import policy
-from forge_ray.train.device import Stopwatch
-from forge_ray.train.loss import Scorer
-from forge_ray.train.micro_batches import count_rounds, fewest_rows
-from forge_ray.train.muon import Muon
-from forge_ray.train.schedule import learning_rate
+from forge_ray.profiling.timer import Stopwatch
+from forge_ray.train import layout
+from forge_ray.train.layout import accumulation_steps, fewest_rows
+from forge_ray.train.loss import LossModule
+from forge_ray.train.optimizers.muon import Muon
+from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.networks import whole
 from tests.support.ranks import CPU, on_ranks, small_job
 
@@ -47,26 +47,26 @@ def test_the_schedules_have_their_shapes():
 
 
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(monkeypatch):
-    monkeypatch.setitem(policy.LOGITS_PER_CHUNK, "cpu", 1)
+    monkeypatch.setitem(layout.LOGITS_PER_CHUNK, "cpu", 1)
     job = small_job(model={"n_experts": 4, "tie_embeddings": True}, train={"z_loss": 0.1})
     network = whole(job.model, lambda targets: fill_initial(job.model, 0, targets))
     inputs, targets = torch.randint(257, (2, 3, 200), generator=torch.manual_seed(0))
     targets[0, :150] = IGNORE
-    scores = Scorer(network, job, torch.float32, Stopwatch(CPU))(inputs, targets, None)
+    output = LossModule(network, job, torch.float32, Stopwatch(CPU))(inputs, targets, None)
 
     counted, (features, routing) = targets != IGNORE, network.features(inputs)
     logits = (features @ network.head_weight.T)[counted]
     loss = F.cross_entropy(logits, targets[counted], reduction="sum")
     auxiliary = 0.01 * routing[..., moe.BALANCE_LOSS] + 0.001 * routing[..., moe.Z_LOSS]
     objective = loss + 0.1 * logits.logsumexp(-1).square().sum() + auxiliary.mean(1) @ counted.sum(1).float()
-    assert scores.row_losses.sum().item() == pytest.approx(loss.item())
+    assert output.row_losses.sum().item() == pytest.approx(loss.item())
     ours, plain = (
-        torch.autograd.grad(each / 450, network.parameters()) for each in (scores.objective, objective)
+        torch.autograd.grad(each / 450, network.parameters()) for each in (output.objective, objective)
     )
     torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-4)
 
 
-def test_routing_figures_tell_even_from_collapsed():
+def test_routing_statistics_tell_even_from_collapsed():
     job = small_job(model={"n_experts": 4, "top_k": 1})
     experts = whole(job.model, lambda targets: fill_initial(job.model, 0, targets)).blocks[0].ffn
     experts.router.weight.data = 50 * torch.eye(4, 32)
@@ -99,5 +99,5 @@ def test_muon_moves_each_part_as_torchs_muon_does():
 def test_no_micro_batch_has_fewer_rows_than_the_warm_up_expects(rows, workers, micro_batch):
     job = Job(train=Train(global_batch=rows, micro_batch=micro_batch), cluster=Cluster(max_workers=workers))
     for world_size in range(1, job.most_workers + 1):
-        fewest = rows // world_size // count_rounds(rows, world_size, micro_batch)
+        fewest = rows // world_size // accumulation_steps(rows, world_size, micro_batch)
         assert max(fewest, 1) >= fewest_rows(job)

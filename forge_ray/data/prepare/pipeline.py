@@ -13,15 +13,15 @@ from forge_ray.data.prepare.encoding.tokenizer import load_tokenizer
 from forge_ray.data.prepare.first_pass import load_encoder, tokenize
 from forge_ray.data.prepare.inputs import dclm
 from forge_ray.data.prepare.inputs.records import first_texts
-from forge_ray.data.prepare.inputs.selection import find_sources, is_utf8
-from forge_ray.data.prepare.inputs.source import PATIENCE_SECONDS, Reading, Source
+from forge_ray.data.prepare.inputs.selection import find_sources
+from forge_ray.data.prepare.inputs.source import RETRY_SECONDS, Reading, Source
 from forge_ray.data.prepare.shuffle import Pile, piles_of, shuffle
 from forge_ray.data.prepare.spill import KEYS
 from forge_ray.data.prepare.work import Recipe, Work
 from forge_ray.data.prepare.workers import Workers
 from forge_ray.data.shard import SHARDS, shard_name
 from forge_ray.data.vocabulary import TokenizerInfo
-from forge_ray.errors import BadInput
+from forge_ray.errors import BadInput, is_utf8
 from forge_ray.storage import Folder
 
 HELD_OUT_SHARE = 0.01
@@ -95,7 +95,7 @@ def make_plan(request: Request, say: Say) -> Plan:
         if request.separator:
             raise BadInput("--separator cuts text, and DCLM's shards hold ids. Leave it out.")
         dclm.check_end_token(sources, tokenizer, request.skip_bad)
-    return Plan(request, Folder(request.output, PATIENCE_SECONDS), sources, tokenizer)
+    return Plan(request, Folder(request.output, RETRY_SECONDS), sources, tokenizer)
 
 
 def prepare(plan: Plan, workers: Workers, say: Say) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _refuse_finished(output: Folder) -> None:
 def _begin(plan: Plan, say: Say) -> Work:
     request, tokenizer, output = plan.request, plan.tokenizer, plan.output
     data = tokenizer.read_json()
-    # Without patience, so that a wrong bucket or a missing permission shows at once.
+    # Without retries, so that a wrong bucket or a missing permission shows at once.
     Folder(output.uri).write_json(f"{UNFINISHED}/begun.json", {"format_version": FORMAT_VERSION})
     output.write(TOKENIZER, data)
     recipe = Recipe(

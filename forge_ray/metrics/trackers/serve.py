@@ -46,7 +46,8 @@ def main(uri: str, submission_id: str, settings_json: str) -> None:
             os.write(to_driver, f"{line}\n".encode(errors="replace"))
 
     run = run_info(
-        runs.Submission(Folder(uri, patience=60), submission_id), Metrics.model_validate_json(settings_json)
+        runs.Submission(Folder(uri, retry_seconds=60), submission_id),
+        Metrics.model_validate_json(settings_json),
     )
     ending: Future[runs.State] = Future()
     names = enabled(run.settings)

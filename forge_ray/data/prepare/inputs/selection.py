@@ -11,7 +11,7 @@ from forge_ray.data.prepare.inputs.listing import File, Listing, list_files, rea
 from forge_ray.data.prepare.inputs.records import first_texts
 from forge_ray.data.prepare.inputs.source import COLUMNAR, FORMATS, KINDS, Reading, Source, split_name
 from forge_ray.data.prepare.inputs.tables import NoSuchColumn
-from forge_ray.errors import BadInput
+from forge_ray.errors import BadInput, is_utf8
 from forge_ray.storage import Folder
 
 # Files that describe a corpus, by their names without the extension.
@@ -59,11 +59,6 @@ def find_sources(
         )
     _refuse_twins(sources, reading)
     return sources
-
-
-def is_utf8(text: str) -> bool:
-    """Python keeps the other bytes of a name or an argument as surrogates."""
-    return not re.search("[\ud800-\udfff]", text)
 
 
 def _choose(given: str, listing: Listing, reading: Reading, say: Callable[[str], None]) -> list[Source]:

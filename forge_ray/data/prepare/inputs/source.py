@@ -19,7 +19,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-PATIENCE_SECONDS = 600  # for remote storage to come back, once the work has begun
+RETRY_SECONDS = 600  # for remote storage to come back, once the work has begun
 READ_BYTES = 2**22
 MAX_DOCUMENT_BYTES = 64 * 2**20
 TOO_LONG = f"the document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB; split it"
@@ -114,7 +114,7 @@ class _Ranges(io.RawIOBase):
     def __init__(self, source: Source) -> None:
         self._source, self._offset = source, 0
         parent, self._name = source.location.rsplit("/", 1)
-        self._folder = Folder(parent or "/", PATIENCE_SECONDS)
+        self._folder = Folder(parent or "/", RETRY_SECONDS)
 
     def readable(self) -> bool:
         return True

@@ -1,0 +1,1 @@
+"""Hugging Face's files: finding, checking, loading and writing them."""
