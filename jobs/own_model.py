@@ -2,11 +2,11 @@
 """Your own block in plain PyTorch: attention beside a gated MLP, with a learned scale on their sum."""
 
 import torch
-from forge_ray.model.layers import Attention
 from torch import nn
 
 from forge_ray import main
 from forge_ray.config import Data, Job, Model, Run, Train
+from forge_ray.model.layers import Attention
 
 INITIAL_SCALE = 0.5
 

@@ -147,9 +147,8 @@ class Engine:
         metrics = evaluation.evaluate(
             self.loss_module, held_out, job.eval.sequences, micro_batch, self.device, dist.group.WORLD
         )
-        for (
-            module
-        ) in self.fsdp_modules:  # FSDP kept some weights whole for a backward pass that is not coming
+        # FSDP kept some weights whole for a backward pass that is not coming.
+        for module in self.fsdp_modules:
             module.reshard()
         self.stopwatch.take()
         return metrics

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from forge_ray import CUDATimer, DeviceMemoryMonitor, get_memory_stats, save_allocator_snapshot
-from forge_ray.profiling import nvml
+from forge_ray.profiling import sampler
 from forge_ray.profiling.sampler import device_sampler
 from forge_ray.storage import Folder
 
@@ -57,9 +57,9 @@ def machine(monkeypatch):
         "reset_peak_memory_stats": lambda _: setattr(machine, "peak", 10 * GIB),
     }.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    nvml.card.cache_clear()
+    sampler.card.cache_clear()
     yield machine
-    nvml.card.cache_clear()
+    sampler.card.cache_clear()
 
 
 @pytest.mark.parametrize("visible", [[2, 3], [1, 0]])
@@ -71,7 +71,7 @@ def test_each_rank_reads_its_own_card_under_any_mask(machine, visible):
 
 
 def test_a_counter_that_mig_refuses_is_absent_and_not_asked_again(machine):
-    card = nvml.Card("9")
+    card = sampler.Card("9")
     card.read()
     machine.energy += 1.8e9
     assert card.read() == {
@@ -96,7 +96,7 @@ def test_the_monitor_gives_peaks_by_interval(machine):
 
 def test_what_a_machine_cannot_measure_is_absent():
     assert list(get_memory_stats(torch.device("cpu"))) == ["host/rss_gb"]
-    assert nvml.Card("no-such-card").read() == {}
+    assert sampler.Card("no-such-card").read() == {}
 
 
 @pytest.mark.gpu
