@@ -126,7 +126,7 @@ def hub(folder: Path, options: argparse.Namespace) -> None:
                         n,
                         n + 1,
                         8192,
-                        2.5,
+                        rank,
                         began + n,
                         began + n + 1,
                         0.7,
@@ -142,7 +142,9 @@ def hub(folder: Path, options: argparse.Namespace) -> None:
         share = (sum(actor.cpu_times()[:2]) - cpu) / (time.time() - began)
         handle.close("finished", 20)
     rows = list(history(submission.run, every_step=True))
-    assert [row["train/loss"] for row in rows] == [2.5] * seconds, "every step must have all its ranks"
+    assert [row["train/loss"] for row in rows] == [(ranks - 1) / 2] * seconds, (
+        "every step must have all its ranks"
+    )
     print(f"{ranks} ranks, {seconds} steps: the hub used {share:.0%} of one core")
     print(f"every {interval:.0f} s, its memory in MiB: {memory}; steps that status was behind: {lags}")
 

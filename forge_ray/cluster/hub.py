@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -16,6 +16,9 @@ from forge_ray.metrics.lines import event_line
 from forge_ray.metrics.reports import Batch, Event, Receipt, make_event, send_interval
 from forge_ray.metrics.trackers.process import TrackerProcess
 
+if TYPE_CHECKING:
+    from forge_ray.metrics.hub.spikes import OnSpike
+
 LONGEST_GAUGE_SECONDS = 8.0  # Ray exports every 10 s, and forgets what was not set again
 REMEMBERED_LINES = 10_000
 MOST_OPEN_CALLS = 100_000
@@ -25,7 +28,7 @@ MOST_OPEN_CALLS = 100_000
 # the calls that a crash cut short. An event's call ends only once the event is in the journal.
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
 class MetricsHub:
-    def __init__(self, submission: runs.Submission, watch_spikes: bool) -> None:
+    def __init__(self, submission: runs.Submission, on_spike: "OnSpike | None") -> None:
         from forge_ray.metrics.hub.collector import Collector  # only this process needs Parquet
 
         self._loop = asyncio.get_event_loop()
@@ -34,8 +37,9 @@ class MetricsHub:
         self._is_closed = False
         while True:
             try:
-                self._name = submission.job().run.name
-                self._collector = Collector(submission, self._say, watch_spikes=watch_spikes)
+                self._job = submission.job()
+                self._name = self._job.run.name
+                self._collector = Collector(submission, self._say, on_spike)
                 break
             except OSError:  # Ray would not restart an actor whose constructor raised
                 time.sleep(1)
@@ -49,6 +53,9 @@ class MetricsHub:
 
     async def event(self, event: Event) -> None:
         await asyncio.wrap_future(self._collector.event(event))
+
+    async def straggler(self) -> tuple[int, int, float] | None:
+        return self._collector.straggler()
 
     async def lines(self) -> tuple[list[tuple[str, str]], bool]:
         """The log's next lines, and whether they are the last."""
@@ -71,7 +78,7 @@ class MetricsHub:
         self._loop.call_soon_threadsafe(add)
 
     def _keep_publishing(self) -> None:
-        gauges = Gauges(self._name)
+        gauges = Gauges(self._name, self._job.checkpoint.every_seconds)
         while True:
             gauges.publish(summary := self._collector.summary())
             time.sleep(min(max(1, send_interval(len(summary["workers"]))), LONGEST_GAUGE_SECONDS))
@@ -88,7 +95,7 @@ class Hub:
         return Hub, (self._actor, self.peak_tflops)
 
     @classmethod
-    def start(cls, submission: runs.Submission, *, watch_spikes: bool = True) -> Self:
+    def start(cls, submission: runs.Submission, on_spike: "OnSpike | None" = None) -> Self:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = MetricsHub.options(  # type: ignore[attr-defined]
             name=f"metrics-hub-{submission.id}",
@@ -96,12 +103,16 @@ class Hub:
             max_concurrency=MOST_OPEN_CALLS,
             enable_task_events=False,
         )
-        hub = cls(options.remote(submission, watch_spikes), submission.job().metrics.peak_tflops)
+        hub = cls(options.remote(submission, on_spike), submission.job().metrics.peak_tflops)
         hub._driver = _Driver(hub._actor, submission)
         return hub
 
     def send(self, batch: Batch) -> Future:
         return self._actor.receive.remote(batch).future()
+
+    def straggler(self) -> Future[tuple[int, int, float] | None]:
+        """The attempt, the rank that its group now waits for, and its compute time over the typical one."""
+        return self._actor.straggler.remote().future()
 
     def event(self, kind: str, message: str, **fields: Any) -> None:
         """Print, journal and forward an event. Never waits or raises."""

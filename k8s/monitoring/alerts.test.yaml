@@ -75,3 +75,35 @@ tests:
           - exp_labels: {run: a, severity: warning}
             exp_annotations: {summary: a had a loss spike. forge-ray status names the step.}
       - {eval_time: 18m, alertname: ForgeRayLossSpike}
+
+  - name: snapshots that keep failing, unless the steps are that slow
+    interval: 1m
+    input_series:
+      - {series: 'ray_forge_cluster_snapshot_age_sec{run="failing"}', values: 0+60x30}
+      - {series: 'ray_forge_cluster_snapshot_age_sec{run="healthy"}', values: 90x30}
+      - {series: 'ray_forge_cluster_snapshot_age_sec{run="slow"}', values: 0+60x30}
+      - {series: 'ray_forge_smoothed_step_time{run="slow"}', values: 900x30}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ForgeRaySnapshotsFailing}
+      - eval_time: 30m
+        alertname: ForgeRaySnapshotsFailing
+        exp_alerts:
+          - exp_labels: {run: failing, severity: warning}
+            exp_annotations: {summary: The newest snapshot of failing is 30m 0s old.}
+
+  - name: saves that keep failing, by the run's own interval
+    interval: 1m
+    input_series:
+      - {series: 'ray_forge_cluster_checkpoint_age_sec{run="failing"}', values: 0+60x40 30x5}
+      - {series: 'ray_forge_checkpoint_interval_sec{run="failing"}', values: 600x45}
+      - {series: 'ray_forge_cluster_checkpoint_age_sec{run="hourly"}', values: 0+60x45}
+      - {series: 'ray_forge_checkpoint_interval_sec{run="hourly"}', values: 3600x45}
+      - {series: 'ray_forge_checkpoint_interval_sec{run="only-watched"}', values: 600x45}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: ForgeRaySavesFailing}
+      - eval_time: 40m
+        alertname: ForgeRaySavesFailing
+        exp_alerts:
+          - exp_labels: {run: failing, severity: critical}
+            exp_annotations: {summary: The newest checkpoint of failing is 40m 0s old.}
+      - {eval_time: 42m, alertname: ForgeRaySavesFailing}

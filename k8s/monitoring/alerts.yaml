@@ -43,3 +43,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} had a loss spike. forge-ray status names the step."
+
+      - alert: ForgeRaySnapshotsFailing
+        # Snapshots pace themselves, at most minutes apart, and are taken only between steps.
+        expr: |
+          max by (run) (ray_forge_cluster_snapshot_age_sec) > 1200
+          unless max by (run) (ray_forge_cluster_snapshot_age_sec) < 10 * max by (run) (ray_forge_smoothed_step_time)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The newest snapshot of {{ $labels.run }} is {{ $value | humanizeDuration }} old."
+
+      - alert: ForgeRaySavesFailing
+        # Two saves in a row are missing. Ten minutes allow for a slow write, and slow steps get ten steps' time.
+        expr: |
+          max by (run) (ray_forge_cluster_checkpoint_age_sec) > 2 * max by (run) (ray_forge_checkpoint_interval_sec) + 600
+          unless max by (run) (ray_forge_cluster_checkpoint_age_sec) < 10 * max by (run) (ray_forge_smoothed_step_time)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The newest checkpoint of {{ $labels.run }} is {{ $value | humanizeDuration }} old."

@@ -6,11 +6,14 @@ import subprocess
 import sys
 import urllib.parse
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
+from forge_ray.cluster import gauges
 from forge_ray.commands.status import status
 from forge_ray.metrics.history import events, history
+from forge_ray.metrics.reports import AGES
 from forge_ray.storage import Folder
 from tests.support.cluster import LocalCluster
 from tests.support.jobs import forge_ray, start_job
@@ -68,6 +71,22 @@ def test_the_alerts_pass_their_tests():
     subprocess.run([program("promtool"), "test", "rules", "alerts.test.yaml"], cwd=MONITORING, check=True)
 
 
+def test_ages_are_exported_however_many_names_a_function_reports(monkeypatch):
+    exported = {}
+
+    def gauge(name, *_):
+        return SimpleNamespace(set=lambda value, _: exported.update({name: value}))
+
+    monkeypatch.setattr(gauges, "Gauge", gauge)
+    metrics = {f"train/own{n}": 1 for n in range(500)} | dict(zip(AGES, (5, 70), strict=True))
+    summary = {"step": 1, "step_time": None, "metrics": metrics, "workers": [], "events": []}
+    gauges.Gauges("run", 600).publish(summary)
+    assert sum("own" in name for name in exported) == gauges.MOST_OWN_NAMES
+    alerts = (MONITORING / "alerts.yaml").read_text()
+    names = sorted(set(re.findall(r"ray_(forge_\w+(?:age|interval)_sec)", alerts)))
+    assert [exported[name] for name in names] == [600, 70, 5]
+
+
 def test_a_users_own_torch_trainer_is_watched(cluster, tmp_path):
     script = (CHECKOUT / "jobs/own_loop.py").read_text()
     settings = f"storage={str(tmp_path)!r}, metrics=forge_ray.config.Metrics(enable_mlflow=False), steps="
@@ -87,6 +106,27 @@ def test_a_users_own_torch_trainer_is_watched(cluster, tmp_path):
     assert status(run)["state"] == "finished"
 
 
+def test_the_driver_can_ask_for_the_straggler(cluster, tmp_path):
+    script = f"""
+import ray
+from forge_ray.cluster.hub import Hub
+from forge_ray.metrics.reports import Batch, StepReport
+from tests.support.watching import submit, worker
+
+ray.init()
+hub = Hub.start(submit({str(tmp_path)!r}))
+assert hub.straggler().result(60) is None
+steps = [StepReport(n, n + 1, None, None, n, n + 1) for n in range(12)]
+for rank in range(2):
+    own = [step._replace(compute_sec=1 + rank) for step in steps]
+    stored = hub.send(Batch(worker(rank, 2, attempt=3), own, {{}}, urgent=True))
+stored.result(60)
+assert hub.straggler().result(60) == (3, 1, 2)
+hub.close("finished", 20)
+"""
+    subprocess.run([sys.executable, "-c", script], env=cluster.env, cwd=CHECKOUT, check=True)
+
+
 def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
     (tmp_path / "leaky.py").write_text(SECRET_TRACKER)
     env = cluster.env | {"MY_TRACKER_TOKEN": SECRET, "PYTHONPATH": str(tmp_path)}
@@ -99,7 +139,7 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
             for expression in (target["expr"].replace("$run", "run") for target in panel["targets"]):
                 if "_gpu_" in expression or "_eval_" in expression:
                     assert query(expression) == [], "what is not measured is absent"
-                else:
+                elif "_age_sec" not in expression:
                     job.until(lambda expression=expression: query(expression), expression, 60)
         ranks = 'count by (rank) (ray_forge_rank_compute_sec{run="run"})'
         job.until(lambda: len(query(ranks)) == 2, "both ranks are exported")

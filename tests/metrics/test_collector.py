@@ -192,8 +192,11 @@ def test_a_spike_and_a_straggler_are_one_event_each(tmp_path):
             fast, _ = simulation.batches(steps, loss=loss, compute_sec=0.5)
             slow = [report._replace(compute_sec=0.75) for report in fast.steps]
             simulation.store([fast, fast._replace(worker=worker(1, 2), steps=slow)])
+        assert simulation.collector.straggler() == (0, 1, 1.5)
+        simulation.store([Batch(worker(0, 2, attempt=1), [], {})])
+        assert simulation.collector.straggler() is None
     assert sorted((each["kind"], each["message"]) for each in events(simulation.run))[1:] == [
-        ("spike", "the loss rose to 6.000 at step 41, from about 2.000"),
+        ("spike", "Loss spike at step 41: 6.000, against a usual 2.000."),
         ("straggler", "rank 1 on host1 computes 50% longer than the others"),
     ]
 

@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 from statistics import fmean
 
@@ -16,7 +17,7 @@ from forge_ray.errors import BadInput
 from forge_ray.metrics.reports import Batch
 from tests.support.jobs import forge_ray, json_lines
 from tests.support.servers import wait_for
-from tests.support.watching import loss_at, simulated, submit, worker
+from tests.support.watching import OWN_LOOP, loss_at, simulated, submit, worker
 
 MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
 
@@ -56,6 +57,31 @@ def test_status_lists_the_current_workers_of_a_live_run_and_knows_a_dead_one(tmp
     assert [status(simulation.run)[key] for key in ("step", "workers")] == [20, []]
 
 
+def test_a_users_function_shows_its_own_metrics_its_progress_and_its_ages(tmp_path):
+    bare = {"tokens": None, "loss": None, "grad_norm": None, "lr": None, "total": 100}
+    odd = {"Loss": 1e308, "tiny": 5e-324, MARKUP: -1.0}
+    with simulated(tmp_path, record=OWN_LOOP, enable_tensorboard=True) as simulation:
+        simulation.train([1], logged=True, extra=odd | {"Loss": -1e308}, **bare)
+        simulation.train([2], logged=True, extra=odd, **bare)
+        simulation.now = time.time() - 18
+        simulation.train(range(3, 20), logged=True, extra={"accuracy": 0.75}, **bare)
+        simulation.train([21], extra={"cluster/checkpoint_age_sec": 7200.0}, **bare)
+        with simulation.submission.renewing():
+            wait_for(lambda: status(simulation.run)["step"] == 21, "the summary")
+            text = status_text(status(simulation.run))
+    assert "step 21 of 100 (21%)" in text and "ETA 1m 19s" in text and "accuracy 0.75  workers 2" in text
+    assert "\nnewest checkpoint 2h 0" in text and "snapshot" not in text and "loss" not in text
+    report(simulation.run, tmp_path / "page.html")
+    texts = Page(tmp_path / "page.html").texts
+    assert {"accuracy", "tiny", MARKUP} <= set(texts) and not {"Tokens", "MFU", "nan"} & set(texts)
+    assert not [each for each in texts if "llama" in each.lower() or each.startswith("model.")]
+    assert json_lines(forge_ray("history", simulation.run, "--every-step").stdout)[0].keys() == {
+        "step",
+        "time",
+    }
+    assert "TensorBoard is up to date through step 21" in forge_ray("sync", simulation.run).stdout
+
+
 def test_history_is_strict_json(tmp_path):
     with simulated(tmp_path, steps=12) as simulation:
         simulation.train(range(1, 12))
@@ -82,7 +108,7 @@ def test_a_newer_summary_is_refused(tmp_path):
 
 def test_watching_needs_neither_torch_nor_ray():
     modules = ", ".join(f"forge_ray.commands.{name}" for name in ("status", "history", "sync", "report"))
-    modules += ", forge_ray.metrics.hub.collector"
+    modules += ", forge_ray.metrics.hub.collector, forge_ray.train.spikes"
     check = f"import sys, {modules}; assert not {{'torch', 'ray'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 

@@ -174,6 +174,16 @@ def test_wandb_without_a_key_records_offline_and_sync_uploads_it(tmp_path, monke
     assert (wandb_server.summary["state"], wandb_server.exit_codes) == ("stopped", [255])
 
 
+def test_a_final_evaluation_reaches_wandb_which_has_its_step_already(tmp_path, wandb_server):
+    wandb_server.start()
+    with simulated(tmp_path, enable_wandb=True) as simulation, following(simulation) as trackers:
+        simulation.train(range(1, 21))
+        simulation.train([20], is_step=False, extra={"accuracy": 0.75})
+        finish(simulation, trackers)
+    assert wandb_server.points("run") == logged(20)
+    assert wandb_server.summary["accuracy"] == 0.75
+
+
 def test_sync_fills_a_tracker_that_was_off_with_each_steps_first_attempt(tmp_path):
     with simulated(tmp_path) as simulation:
         simulation.train(range(1, 26))

@@ -34,10 +34,10 @@ def loss_at(step):
 class Simulation:
     """Steps take a second of a made-up clock."""
 
-    def __init__(self, submission, now=BEGAN):
+    def __init__(self, submission, now=BEGAN, on_spike=None):
         self.submission, self.run, self.now = submission, submission.run, now
         self.lines, self._counts = [], {}
-        self.collector = Collector(submission, lambda _, line: self.lines.append(line), watch_spikes=True)
+        self.collector = Collector(submission, lambda _, line: self.lines.append(line), on_spike)
 
     def batches(self, steps, world_size=2, attempt=0, sample=None, **changes):
         reports = []

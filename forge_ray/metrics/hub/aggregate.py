@@ -87,6 +87,15 @@ class Aggregator:
             return True
         return not first.logged and any(name.startswith("eval/") for name in _extra(joined))
 
+    def straggler(self) -> tuple[int, int, float] | None:
+        """The attempt, the rank and its ratio."""
+        slowest, attempt = self._stragglers.slowest(), self._past.attempt
+        return (
+            (attempt, slowest.rank, slowest.ratio)
+            if slowest and slowest.is_straggler and attempt is not None
+            else None
+        )
+
     def _add_step(self, joined: Joined, group: Group | None) -> Record:
         past, (attempt, number), first = self._past, joined.place, joined.first
         step = _combine(joined)

@@ -1,5 +1,6 @@
 """The hub's work, without Ray: join the reports, aggregate them, and store the journal."""
 
+import concurrent.futures
 import contextlib
 import heapq
 import itertools
@@ -22,10 +23,10 @@ from forge_ray.metrics.hub.group import Group
 from forge_ray.metrics.hub.join import Joined, Joiner
 from forge_ray.metrics.hub.log import StepLines
 from forge_ray.metrics.hub.recover import recover
+from forge_ray.metrics.hub.spikes import OnSpike, Spikes
 from forge_ray.metrics.journal.segments import Journal, Record, metrics_in
 from forge_ray.metrics.journal.summary import latest_summary, planned_steps, write_summary
 from forge_ray.metrics.reports import AGES, Batch, Event, Place, Receipt, make_event, send_interval
-from forge_ray.metrics.spikes import SpikeDetector
 from forge_ray.runs import Submission
 
 TICK_SECONDS = 0.1
@@ -42,7 +43,7 @@ class Collector:
     """
 
     def __init__(
-        self, submission: Submission, say: Callable[[str, str], None], *, watch_spikes: bool
+        self, submission: Submission, say: Callable[[str, str], None], on_spike: OnSpike | None = None
     ) -> None:
         self._submission, self._say = submission, say
         record = submission.record()
@@ -51,7 +52,7 @@ class Collector:
         past, self._stored, known = recover(submission)
         self._aggregator = Aggregator(submission.job().metrics, self._planned, past)
         self._joiner = Joiner(self._stored)
-        self._spikes = SpikeDetector() if watch_spikes else None
+        self._spikes = Spikes(self._note, on_spike)
         self._lines = StepLines(say, shows_own="own_loop" in record)
         self._groups: defaultdict[int, Group] = defaultdict(Group)
         self._event_ids = {event["id"] for event in known}
@@ -72,6 +73,23 @@ class Collector:
         threading.Thread(target=self._keep_writing, name="journal", daemon=True).start()
 
     def receive(self, batch: Batch) -> Future:
+        stored = self._receive(batch)
+        if not batch.urgent:
+            return stored
+        # A checkpoint is committed on this answer, and then prunes the one that a spike is about to pin.
+        answer: Future = Future()
+        stored.add_done_callback(
+            lambda _: _answer_after(self._spikes.pending.copy(), answer, stored.result())
+        )
+        return answer
+
+    def straggler(self) -> tuple[int, int, float] | None:
+        """The attempt, the rank and its ratio, unless that group has been replaced."""
+        with self._lock:
+            found = self._aggregator.straggler()
+            return found if found and found[0] == max(self._groups, default=None) else None
+
+    def _receive(self, batch: Batch) -> Future:
         stored: Future = Future()
         attempt = batch.worker.attempt
         with self._lock:
@@ -116,14 +134,17 @@ class Collector:
 
     def close(self, timeout: float) -> bool:
         """Whether all that was received is stored."""
+        deadline = time.monotonic() + timeout
         with self._lock:
             self._join(math.inf)
+        concurrent.futures.wait(self._spikes.pending.copy(), timeout / 2)
+        with self._lock:
             if last := self._aggregator.log_last():
                 self._add(last)
             self._lines.flush()
             self._closing.set()
             self._write_now.set()
-        return self._closed.wait(timeout)
+        return self._closed.wait(max(0, deadline - time.monotonic()))
 
     def _is_backed_up(self) -> bool:
         return len(self._unwritten) > MOST_UNWRITTEN
@@ -185,9 +206,8 @@ class Collector:
         if ages and not record.get("logged"):
             self._summary["metrics"] = self._summary["metrics"] | ages
         step, loss = record["step"], record.get("train/loss")
-        if self._spikes and loss is not None and (level := self._spikes.see(step, loss)) is not None:
-            message = f"the loss rose to {loss:.3f} at step {step}, from about {level:.3f}"
-            self._note(f"spike-{attempt}-{step}", "spike", message, step=step, time=record["time"])
+        if loss is not None:
+            self._spikes.see(attempt, step, loss, record["time"])
         if (rank := record.get("cluster/slowest_rank")) is not None:
             slower, host = record["cluster/straggler_ratio"] - 1, group.workers[rank].host
             message = f"rank {rank} on {host} computes {slower:.0%} longer than the others"
@@ -257,6 +277,13 @@ class Collector:
         for future in done:
             if future.set_running_or_notify_cancel():
                 future.set_result(Receipt(self._id, through))
+
+
+def _answer_after(others: set[Future], answer: Future, receipt: Receipt) -> None:
+    if others:
+        others.pop().add_done_callback(lambda _: _answer_after(others, answer, receipt))
+    elif answer.set_running_or_notify_cancel():
+        answer.set_result(receipt)
 
 
 def _restores(event: Event) -> bool:

@@ -1,6 +1,7 @@
 """Finding the rank that the others wait for. Collectives make step times equal, so it takes compute time."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,12 @@ SLOW_RATIO = 1.1
 # Enough that the slowest of thousands of healthy ranks is not named by chance.
 STANDARD_ERRORS = 5
 MAD_TO_ERROR_OF_MEDIAN = 1.4826 * 1.2533
+
+
+class Slowest(NamedTuple):
+    rank: int
+    ratio: float
+    is_straggler: bool
 
 
 class Stragglers:
@@ -38,8 +45,14 @@ class Stragglers:
         self._ratios.append(np.where(working, ratio, 1).astype(np.float32))
 
     def metrics(self) -> dict[str, float]:
-        if len(self._ratios) < FEWEST_STEPS:
+        if not (slowest := self.slowest()):
             return {}
+        named = {"cluster/slowest_rank": slowest.rank} if slowest.is_straggler else {}
+        return {"cluster/straggler_ratio": slowest.ratio, **named}
+
+    def slowest(self) -> Slowest | None:
+        if len(self._ratios) < FEWEST_STEPS:
+            return None
         ratios = np.stack(self._ratios)
         usual = np.median(ratios, axis=0)
         rank = int(usual.argmax())
@@ -47,10 +60,8 @@ class Stragglers:
         # In a small group the typical rank's ratio is always 1, which hides the jitter.
         jitter = max(np.median(deviations), np.median(deviations[:, rank]))
         error = MAD_TO_ERROR_OF_MEDIAN * jitter / len(ratios) ** 0.5
-        metrics = {"cluster/straggler_ratio": float(usual[rank])}
-        if usual[rank] > max(SLOW_RATIO, 1 + STANDARD_ERRORS * error):
-            metrics["cluster/slowest_rank"] = rank
-        return metrics
+        ratio = float(usual[rank])
+        return Slowest(rank, ratio, bool(ratio > max(SLOW_RATIO, 1 + STANDARD_ERRORS * error)))
 
 
 def _typical(values: np.ndarray) -> float:

@@ -42,7 +42,7 @@ IN_EVERY_STEP = ("attempt", "number", "step", "time", "kept_sec", "cluster/regro
 # Segments below each size are merged once they reach it together: a record is rewritten four times.
 MERGED_SIZES = (16, 256, 4096, 65536)
 # From a bucket, a segment of fewer records is fetched in one request, and a larger one by column.
-FETCHED_WHOLE = 4096
+FETCHED_AT_ONCE = 4096
 _SEGMENT_NAME = re.compile(r"([0-9]{12})-([0-9]{12})\.parquet")
 
 
@@ -118,12 +118,12 @@ class Journal:
 
     def _read(self, segment: Segment, columns: Collection[str] | None = None) -> pa.Table:
         count = segment.end - segment.first
-        whole = pa.BufferReader(self._folder.read(segment.name)) if count < FETCHED_WHOLE else None
-        with self._folder.open(segment.name) if whole is None else whole as source:
+        fetched = pa.BufferReader(self._folder.read(segment.name)) if count < FETCHED_AT_ONCE else None
+        with self._folder.open(segment.name) if fetched is None else fetched as source:
             try:
                 return self._parse(source, count, columns)
             except (pa.ArrowException, ValueError, OSError) as error:
-                if isinstance(error, OSError) and whole is None and not self._folder.is_local:
+                if isinstance(error, OSError) and fetched is None and not self._folder.is_local:
                     raise  # Arrow has one error for bad bytes and for a bucket's outage
                 reason = printable(str(error)[:200]).replace("\n", " ")
                 raise ForgeError(f"{self._folder}/{segment.name} is damaged: {reason}") from None

@@ -56,7 +56,12 @@ class Chart:
 
 
 def draw(
-    chart: Chart, series: list[Series], text: Callable[[float], str], *, from_zero: bool, whole: bool = False
+    chart: Chart,
+    series: list[Series],
+    text: Callable[[float], str],
+    *,
+    from_zero: bool,
+    integers: bool = False,
 ) -> Chart | None:
     """None where nothing was measured."""
     series = [
@@ -68,7 +73,7 @@ def draw(
     low = min(0.0, values.min()) if from_zero else values.min()
     # One wild value must not flatten the rest.
     high = min(values.max(), low + 4 * (np.quantile(values, 0.995) - low) or values.max())
-    gap = _round_gap((high - low) or abs(high) or 1, whole)
+    gap = _round_gap((high - low) or abs(high) or 1, integers)
     chart.low, chart.high = math.floor(low / gap) * gap, (math.floor(high / gap) + 1) * gap
     ticks = np.arange(chart.low, chart.high + gap / 2, gap).tolist()
     chart.y_ticks = [(float(chart.y(tick)), text(round(tick, 12))) for tick in ticks]
@@ -103,10 +108,10 @@ def _add_curve(chart: Chart, series: Series, text: Callable[[float], str]) -> No
         chart.hover += zip(xs, ys, labels, strict=True)
 
 
-def _round_gap(spread: float, whole: bool) -> float:
+def _round_gap(spread: float, integers: bool) -> float:
     power = 10.0 ** math.floor(math.log10(spread / 4))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= spread / 5)
-    return max(1, gap) if whole else gap
+    return max(1, gap) if integers else gap
 
 
 def _tick_text(seconds: float) -> str:

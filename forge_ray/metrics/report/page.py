@@ -11,7 +11,8 @@ import numpy as np
 from forge_ray import runs
 from forge_ray.metrics.history import Timeline, timeline
 from forge_ray.metrics.journal import wall_time
-from forge_ray.metrics.lines import duration, short_count
+from forge_ray.metrics.journal.segments import BOOKKEEPING, Journal
+from forge_ray.metrics.lines import duration, own_names, short_count
 from forge_ray.metrics.report import charts
 from forge_ray.metrics.report.charts import Chart, Series, draw
 from forge_ray.metrics.trackers.base import run_info
@@ -43,12 +44,14 @@ TONES = {
 MARKED = ("checkpoint", "regroup", "spike", "fault")  # later kinds are drawn on top
 MOST_MARKS = 100  # of each kind
 MOST_EVENTS = 1000
+MOST_OWN_CHARTS = 24
 WIDE, NARROW = (1100, 250), (532, 160)
 
 
 def render(run: Folder, status: dict[str, Any]) -> str:
     info = run_info(runs.latest_submission(run))
-    line = timeline(run, (*CURVES, *wall_time.COLUMNS))
+    own = _own_metrics(run) if status["own_loop"] else []
+    line = timeline(run, (*CURVES, *own, *wall_time.COLUMNS))
     steps = np.flatnonzero(line.is_step)
     began = float(line["time"][steps[0]] - line["seconds"][steps[0]]) if len(steps) else info.began
     span = max(float(line["time"][steps].max()) - began, 1e-3) if len(steps) else 1
@@ -70,14 +73,22 @@ def render(run: Folder, status: dict[str, Any]) -> str:
         tiles=_tiles(run, line, status, spent),
         spent=spent,
         total=sum(spent.values()),
-        charts=[chart for chart in _charts(line, began, span) if chart],
+        charts=[chart for chart in _charts(line, own, began, span) if chart],
         marks=[event for kind in marks for event in kind[-MOST_MARKS:]],
         events=events[-MOST_EVENTS:],
         event_count=len(line.events),
         tones=TONES,
         config=info.config,
         layout=charts,
+        wide_width=WIDE[0],
     )
+
+
+def _own_metrics(run: Folder) -> list[str]:
+    """The first of the names that a user's function reported."""
+    tables = (table for each in runs.submissions(run) for table in Journal(each).tables())
+    names = dict.fromkeys(name for table in tables for name in table.column_names if name not in BOOKKEEPING)
+    return [name for name in own_names(names) if name not in CURVES][:MOST_OWN_CHARTS]
 
 
 def _tiles(
@@ -94,10 +105,9 @@ def _tiles(
     if metrics.get("smoothed/loss") is not None and np.isfinite(losses).any():
         first = losses[np.isfinite(losses)][0]
         tiles.append(("Smoothed loss", f"{metrics['smoothed/loss']:.3f}", f"from {first:.3f}"))
-    tokens = line["train/tokens"][kept[-1]]
-    tiles.append(
-        ("Tokens", short_count(tokens), f"{short_count(tokens / seconds)} a second" if seconds else "")
-    )
+    if np.isfinite(tokens := line["train/tokens"][kept[-1]]):
+        rate = f"{short_count(tokens / seconds)} a second" if seconds else ""
+        tiles.append(("Tokens", short_count(tokens), rate))
     if np.isfinite(mfu := line["train/mfu"][line.is_logged]).any():
         tiles.append(("MFU", f"{np.nanmedian(mfu):.1%}", "median"))
     if wall:
@@ -118,7 +128,7 @@ def _silent_restarts(line: Timeline, run: Folder) -> int:
     count = 0
     for at in np.flatnonzero(_begins_group(line)[steps]):
         before, after = steps[at - 1], steps[at]
-        submission = int(line["submission"][before])
+        submission = int(line["submission"][line.made_by[before]])
         if submission == line["submission"][after]:
             is_orderly = (submission, line["attempt"][after]) in regroups
         else:
@@ -132,11 +142,12 @@ def _begins_group(line: Timeline) -> np.ndarray:
     """True at the first step of every worker group but the first."""
     steps = np.flatnonzero(line.is_step)
     is_new = np.zeros(len(line.is_step), bool)
-    is_new[steps[1:]] = (np.diff(line["attempt"][steps]) != 0) | (np.diff(line["submission"][steps]) != 0)
+    makers = line.made_by[steps]
+    is_new[steps[1:]] = (np.diff(line["attempt"][makers]) != 0) | (np.diff(line["submission"][makers]) != 0)
     return is_new
 
 
-def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
+def _charts(line: Timeline, own: list[str], began: float, span: float) -> list[Chart | None]:
     seconds = line["time"] - began
     stretch = np.cumsum(_begins_group(line))
 
@@ -145,7 +156,13 @@ def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
 
     def small(title: str, note: str, curve: Series, text: Callable[[float], str]) -> Chart | None:
         chart = Chart(title, note, *NARROW, span)
-        return draw(chart, [curve], text, from_zero=True, whole=title == "Workers")
+        return draw(chart, [curve], text, from_zero=True, integers=title == "Workers")
+
+    def own_chart(name: str) -> Chart | None:
+        curve = series(name, line.is_logged & line.is_kept)
+        with np.errstate(over="ignore"):  # single precision keeps the axis's arithmetic in range
+            curve = curve._replace(values=curve.values.astype(np.float32).astype(float))
+        return draw(Chart(name, "as reported", *NARROW, span), [curve], "{:.4g}".format, from_zero=False)
 
     loss = [
         series("train/loss", line.is_step & ~line.is_kept, "undone"),
@@ -157,6 +174,7 @@ def _charts(line: Timeline, began: float, span: float) -> list[Chart | None]:
     logged, gib = line.is_logged, "{:.3g}".format
     return [
         draw(Chart("Loss", "every step", *WIDE, span), loss, "{:.4g}".format, from_zero=False),
+        *map(own_chart, own),
         small("MFU", "share of the devices' peak", series("train/mfu", logged), lambda v: f"{100 * v:.3g}%"),
         small("Workers", "", series("cluster/world_size", line.is_step, "area"), "{:.0f}".format),
         small("Throughput", "tokens a second", series("train/tokens_per_sec", logged), short_count),
