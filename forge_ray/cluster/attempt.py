@@ -165,9 +165,7 @@ class Attempt:
             report=tracker.step,
             event=self._event_once,
             progress=self._progress,
-            spikes=resident.spikes,
             check_not_aborted=self._group.check,
-            is_first_rank=seat.rank == 0,
         )
         finished = train(
             job,

@@ -9,7 +9,6 @@ from forge_ray.data.stream import Stream
 from forge_ray.elastic.worker.gpu_check import keep_nccl_log
 from forge_ray.elastic.worker.process_group import open_store
 from forge_ray.errors import BadInput
-from forge_ray.metrics.spikes import SpikeDetector
 from forge_ray.metrics.worker.peaks import device_peak
 from forge_ray.runs import Submission
 from forge_ray.train.device import compute_dtype
@@ -30,7 +29,6 @@ class Resident:
             raise BadInput(
                 "A worker reads other data than the driver. Set data.path to a dataset that all share."
             )
-        self.spikes = SpikeDetector()
         self.flops_per_token = record["flops_per_token"]
         self._store: object = None
         warm_up(job, self.device)

@@ -23,6 +23,7 @@ from forge_ray.imports import without_collecting
 from forge_ray.metrics.secrets import redact
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
 from forge_ray.storage import Folder
+from forge_ray.train.spikes import PinAndAdvise
 
 if TYPE_CHECKING:
     from forge_ray.cluster.hub import Hub
@@ -58,7 +59,7 @@ def train(plan: Plan, job_file: bytes | None) -> None:
 def _train_and_end(plan: Plan, submission: Submission, need: Need, requests: StopRequests) -> Ending:
     from forge_ray.cluster.hub import Hub
 
-    hub = Hub.start(submission, watch_spikes=False)
+    hub = Hub.start(submission, on_spike=PinAndAdvise(plan.job))
     ending: Ending = "failed"
     reason = ""
     try:

@@ -1,21 +1,16 @@
 """Turns each finished step into a report, and notices the bad ones."""
 
-import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from forge_ray.checkpoint.retention import pin_before
 from forge_ray.config import Job
 from forge_ray.data.batch import Batch
 from forge_ray.data.stream import Stream
 from forge_ray.elastic.worker.progress import Phase, Progress
 from forge_ray.errors import ForgeError
-from forge_ray.metrics.spikes import SpikeDetector
-from forge_ray.models.shape import is_custom
-from forge_ray.runs import fork_command
-from forge_ray.storage import Folder
 from forge_ray.train.engine import PendingStep, StepResult
+from forge_ray.train.spikes import ways_out
 
 MAX_SKIPPED_IN_A_ROW = 5
 
@@ -29,13 +24,10 @@ class StepLog:
         report: Callable[..., None],
         event: Callable[..., None],
         progress: Progress,
-        spikes: SpikeDetector,
         check_not_aborted: Callable[[], None],
-        is_first_rank: bool,
     ) -> None:
         self._job, self._stream, self._report, self._event = job, stream, report, event
-        self._progress, self._spikes, self._check_not_aborted = progress, spikes, check_not_aborted
-        self._is_first_rank = is_first_rank
+        self._progress, self._check_not_aborted = progress, check_not_aborted
         self._started = time.time()
         self._data_waits: deque[float] = deque()
         self._skipped: list[int] = []
@@ -84,8 +76,6 @@ class StepLog:
             self._note_skipped(result.step)
         else:
             self._skipped.clear()
-            if (usual := self._spikes.see(result.step, result.loss)) and self._is_first_rank:
-                self._note_spike(result, usual)
         return result
 
     def _by_dataset(self, result: StepResult) -> dict[str, float]:
@@ -107,28 +97,5 @@ class StepLog:
             raise ForgeError(
                 f"The loss or gradient was not finite in steps {first} to {step} (samples {samples}). "
                 f"None of them changed the weights. Lower optimizer.lr in a fork, or look at the data.\n"
-                f"{self._ways_out(first, step, self._job.run_uri)}"
+                f"{ways_out(self._job, first, step, self._job.run_uri)}"
             )
-
-    def _note_spike(self, result: StepResult, usual: float) -> None:
-        message = f"Loss spike at step {result.step}: {result.loss:.3f}, against a usual {usual:.3f}."
-        try:
-            pinned = pin_before(Folder(self._job.run_uri), result.step)
-        except OSError as error:
-            pinned, message = None, f"{message} No checkpoint could be pinned: {error}"
-        if pinned:
-            message += f" The checkpoint of step {pinned.step} is kept."
-        parent = f"{self._job.run_uri}@{pinned.step}" if pinned else None
-        message += f"\n{self._ways_out(result.step, result.step, parent)}"
-        self._event("spike", message, step=result.step, loss=result.loss, usual=usual)
-
-    def _ways_out(self, first: int, last: int, parent: str | None) -> str:
-        ranges = ",".join(f"[{a},{b}]" for a, b in [*self._job.data.skip_steps, (first, last)])
-        text = f"  Read its text:  forge-ray inspect {shlex.quote(self._job.run_uri)} --step {first}"
-        if parent:
-            name = f"{self._job.run.name}-past-{last}"
-            trust = ["--trust-code"] if is_custom(self._job.model) else []
-            text += (
-                f"\n  Fork past it:   {fork_command(parent, name, [f'data.skip_steps=[{ranges}]', *trust])}"
-            )
-        return text

@@ -28,7 +28,7 @@ class Survivor:
         submission = succeed(plan.run, None, make_record(plan, None))
         write_files(submission, plan, None)
         self._hub, self._keepers, self._node = (
-            Hub.start(submission, watch_spikes=False),
+            Hub.start(submission),
             Keepers(),
             nodes.own_id(),
         )
