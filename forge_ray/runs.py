@@ -79,6 +79,13 @@ class Submission:
         folder = self.run / "submissions"
         return any(name > self.id and folder.exists(f"{name}/submission.json") for name in folder.names())
 
+    def fence(self, attempt: int) -> None:
+        """Groups up to this attempt have been replaced, though they may not know it."""
+        self.folder.write_json("fence.json", {"attempt": attempt})
+
+    def is_fenced(self, attempt: int) -> bool:
+        return attempt <= (self.folder.read_json("fence.json") or {"attempt": 0})["attempt"]
+
     def request_stop(self) -> None:
         self.folder.write_json("stop.json", {"time": time.time()})
 

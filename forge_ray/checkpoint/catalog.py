@@ -18,6 +18,7 @@ from forge_ray.storage import Folder
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 DAMAGED = "damaged.json"
+UNJOURNALED = "unjournaled.json"
 _NAME = re.compile(r"step-(\d+)_(.+)")
 
 

@@ -21,7 +21,7 @@ class Copier:
         self._thread = ThreadPoolExecutor(1, "copy", initializer=self._use_own_stream)
         self._latest: Future[None] | None = None
         self._pinning: list[Future[None]] = []
-        self._pinned: list[np.ndarray] = []
+        self._pinned: dict[ShardFile, list[np.ndarray]] = {}
         self._closed = threading.Event()
 
     @property
@@ -29,10 +29,17 @@ class Copier:
         """Until then, a copy would first have to wait for its buffer."""
         return all(each.done() for each in self._pinning)
 
-    def new_file(self, state: State) -> ShardFile:
-        """On a GPU its buffer is pinned until `close`. That takes seconds, so it is done on the side."""
+    def file_for(self, state: State, earlier: ShardFile | None = None) -> ShardFile:
+        """The earlier file, if the state still fits it.
+
+        On a GPU a new one's buffer is pinned. That takes seconds, so it is done on the side.
+        """
+        if earlier and earlier.rebind(state):
+            return earlier
         file = ShardFile(state)
         if self._stream:
+            if earlier:
+                self._thread.submit(self._unpin, earlier)
             self._pinning.append(self._thread.submit(self._pin, file))
         return file
 
@@ -57,8 +64,8 @@ class Copier:
         """Afterwards nothing reads the state."""
         self._closed.set()
         self._thread.shutdown()
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().ctypes.data)
+        for file in list(self._pinned):
+            self._unpin(file)
 
     def _use_own_stream(self) -> None:
         if self._stream:
@@ -71,7 +78,11 @@ class Copier:
                 return
             if int(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, piece.nbytes, 0)):
                 return  # the host allows no more, so the rest is copied more slowly
-            self._pinned.append(piece)
+            self._pinned.setdefault(file, []).append(piece)
+
+    def _unpin(self, file: ShardFile) -> None:
+        for piece in self._pinned.pop(file, []):
+            torch.cuda.cudart().cudaHostUnregister(piece.ctypes.data)
 
     def _capture(self, file: ShardFile) -> None:
         for pinning in self._pinning:

@@ -1,5 +1,6 @@
 """Writes checkpoints behind training's back, and keeps trying through an outage."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from concurrent.futures import Future
 import orjson
 from torch.distributed import Store
 
-from forge_ray.checkpoint.catalog import Entry, LastSave, Receipt, shard_name
+from forge_ray.checkpoint.catalog import UNJOURNALED, Entry, LastSave, Receipt, shard_name
 from forge_ray.checkpoint.copier import Copier
 from forge_ray.checkpoint.retention import is_milestone, prune
 from forge_ray.checkpoint.shard_file import ShardFile
@@ -38,14 +39,15 @@ class DurableSaver:
         store: Store,
         last: LastSave,
         event: Callable[..., None],
-        before_commit: Callable[[], object],
+        unjournaled: Callable[[], bytes],
     ) -> None:
-        self._submission, self._settings, self._state, self._copier = submission, settings, state, copier
+        """`unjournaled` waits for the journal, and gives the steps that have still not reached it."""
+        self._submission, self._settings, self._count, self._copier = submission, settings, state.count, copier
         self._attempt, self._rank, self._store = attempt, rank, store
-        self._event, self._before_commit = event, before_commit
+        self._event, self._unjournaled = event, unjournaled
         self.committed = last  # known on rank 0
         self.begun = last
-        self._file = copier.new_file(state) if rank < state.count else None  # a replica writes nothing
+        self._file = copier.file_for(state) if rank < state.count else None  # a replica writes nothing
         self._thread: threading.Thread | None = None
         self._give_up = threading.Event()
         self._abandoned = False
@@ -65,21 +67,22 @@ class DurableSaver:
         cadences = (self._settings.every_steps, self._settings.keep_every)
         return any(step // every > self.begun.step // every for every in cadences if every)
 
-    def time_is_due(self) -> bool:
+    def time_is_due(self, every_seconds: float = math.inf) -> bool:
         """Never while the last one is under way, which training would have to wait for."""
-        is_late = time.time() - self.begun.time >= self._settings.every_seconds
+        is_late = time.time() - self.begun.time >= min(every_seconds, self._settings.every_seconds)
         return self._rank == 0 and is_late and self.wait(0)
 
     def check(self) -> None:
         if self._fatal:
             raise self._fatal
 
-    def begin(self, step: int) -> None:
+    def begin(self, step: int, state: State) -> None:
         """Call on all ranks between steps. Waits for a save in progress, but replaces one that fails."""
         self._end_previous()
         self.begun = LastSave(step, time.time())
         if self._file is None:
             return
+        self._file = self._copier.file_for(state, self._file)
         arguments = (self._file, self._copier.capture(self._file), step)
         self._thread = threading.Thread(target=self._save, args=arguments, name="save", daemon=True)
         self._thread.start()
@@ -90,13 +93,13 @@ class DurableSaver:
         self.check()
         return not (self._thread and self._thread.is_alive())
 
-    def finish(self, patience: float) -> None:
-        """Wait until this rank's part is stored. Only an outage counts against `patience`."""
-        deadline = time.monotonic() + patience
+    def finish(self, timeout: float) -> None:
+        """Wait until this rank's part is stored. Only an outage counts against `timeout`."""
+        deadline = time.monotonic() + timeout
         while not self.wait(0.05) and not self._abandoned:
             if self._failing and time.monotonic() > deadline:
                 raise ForgeError(
-                    f"Could not save step {self.begun.step} for {patience:.0f} s: {self._failing}"
+                    f"Could not save step {self.begun.step} for {timeout:.0f} s: {self._failing}"
                 )
 
     def abandon(self) -> None:
@@ -123,17 +126,26 @@ class DurableSaver:
                 return
             self._store.set(f"{step}/{self._rank}", orjson.dumps(tuple(receipt)).decode())
             if self._rank == 0 and (receipts := self._receipts(step)):
-                self._before_commit()
-                if self._persist(step, lambda: entry.commit(self._submission, receipts)):
+                unjournaled = self._unjournaled()
+                if self._persist(step, lambda: self._commit(entry, receipts, unjournaled)):
                     self._committed(entry, sum(each.bytes for each in receipts))
         except Exception as error:
             self._fatal = error
+
+    def _commit(self, entry: Entry, receipts: list[Receipt], unjournaled: bytes) -> None:
+        if unjournaled:
+            entry.folder.write(UNJOURNALED, unjournaled)
+        if self._abandoned or self._submission.is_fenced(self._attempt):
+            raise ConnectionAbortedError("another group has taken over")
+        entry.commit(self._submission, receipts)
 
     def _persist(self, step: int, write: Callable[[], None]) -> bool:
         pause = 1
         while True:
             try:
                 write()
+            except ConnectionAbortedError:
+                raise
             except OSError as error:
                 if not self._failing and self._store.add(f"{step}/failures", 1) == 1:
                     message = f"Could not save step {step}: {error}. Earlier checkpoints stand; trying again."
@@ -147,7 +159,7 @@ class DurableSaver:
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
     def _receipts(self, step: int) -> list[Receipt] | None:
-        keys = [f"{step}/{index}" for index in range(self._state.count)]
+        keys = [f"{step}/{index}" for index in range(self._count)]
         pause = 0.005
         while not self._store.check(keys):
             if self._give_up.wait(pause) or self._store.check([f"{step}/abandoned"]):

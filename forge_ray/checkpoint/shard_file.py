@@ -36,6 +36,7 @@ PIECE_BYTES = 64 << 20
 
 class ShardFile:
     def __init__(self, state: State) -> None:
+        self._layout = _layout(state)
         # Widest first, so that every tensor starts at a multiple of its item size.
         self._shards = dict(sorted(state.tensors.items(), key=lambda item: -item[1].local.itemsize))
         self._spans: dict[str, tuple[int, int]] = {}
@@ -54,6 +55,12 @@ class ShardFile:
         """The buffer, in parts that may be pinned one by one. No copy crosses from one to the next."""
         return np.split(self._data, range(PIECE_BYTES, len(self._data), PIECE_BYTES))
 
+    def rebind(self, state: State) -> bool:
+        """Capture these tensors from now on. False if they need another buffer."""
+        if fits := _layout(state) == self._layout:
+            self._shards = {name: state.tensors[name] for name in self._shards}
+        return fits
+
     @torch.no_grad()
     def capture(self) -> None:
         """Copy the live state. This is the only part of a save that an update waits for."""
@@ -64,7 +71,7 @@ class ShardFile:
             for piece in range(start - start % PIECE_BYTES, end, PIECE_BYTES):
                 first, last = max(start, piece), min(end, piece + PIECE_BYTES)
                 buffer[first:last].copy_(live[first - start : last - start], non_blocking=True)
-        if live.is_cuda:
+        if any(shard.local.is_cuda for shard in self._shards.values()):
             torch.cuda.current_stream().synchronize()
 
     def seal(self) -> tuple[np.ndarray, Receipt]:
@@ -91,3 +98,7 @@ class ShardFile:
         text = orjson.dumps(entries)
         text += b" " * (-(len(text) + 8) % _ALIGNMENT)
         return len(text).to_bytes(8, "little") + text
+
+
+def _layout(state: State) -> dict[str, tuple]:
+    return {name: (each.local.dtype, each.local.shape, each.shape) for name, each in state.tensors.items()}

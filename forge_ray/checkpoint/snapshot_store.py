@@ -11,6 +11,10 @@ import numpy as np
 from forge_ray.checkpoint.catalog import Receipt
 
 
+# The rest of a node's object store is left for shards on their way to a loading worker.
+STORE_SHARE = 0.85
+
+
 class Generation(NamedTuple):
     attempt: int
     step: int
@@ -72,16 +76,21 @@ def newest_complete(inventories: Mapping[str, Inventory]) -> Snapshot | None:
     return Snapshot(newest, [inventories[held[0]][newest, index] for index, held in enumerate(nodes)], nodes)
 
 
-def placement(node_by_rank: Sequence[str], room: Mapping[str, float], shard_bytes: int) -> list[list[str]]:
-    """The nodes that hold each shard: its own, and the next that has room. Empty if they do not fit."""
-    ranks = Counter(node_by_rank)
-    nodes, position = list(ranks), {node: at for at, node in enumerate(ranks)}
+def placement(
+    node_by_rank: Sequence[str], room: Mapping[str, float], shard_bytes: int, shards: int | None = None
+) -> list[list[str]]:
+    """The nodes that hold each shard: its own, and the next that has room. Empty if they do not fit.
+
+    The first ranks have a shard each, and by default all of them do.
+    """
+    nodes, homes = list(dict.fromkeys(node_by_rank)), node_by_rank[:shards]
+    position, own = {node: at for at, node in enumerate(nodes)}, Counter(homes)
     need = 2 * shard_bytes  # two generations
-    left = {node: room[node] - need * ranks[node] for node in nodes}
+    left = {node: room[node] - need * own[node] for node in nodes}
     if min(left.values()) < 0:
         return []
     holders = []
-    for home in node_by_rank:
+    for home in homes:
         others = (nodes[(position[home] + offset) % len(nodes)] for offset in range(1, len(nodes)))
         second = next((node for node in others if left[node] >= need), None)
         if second:

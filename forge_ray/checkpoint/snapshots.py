@@ -1,4 +1,4 @@
-"""Copies a rank's state to the keepers' memory, behind training's back."""
+"""Copies a rank's state to the snapshot stores, behind training's back."""
 
 import threading
 import time
@@ -14,37 +14,41 @@ from forge_ray.checkpoint.shard_file import ShardFile
 from forge_ray.checkpoint.snapshot_store import Generation
 from forge_ray.checkpoint.state import State
 
-# Takes the new generation, the last whole one, and this rank's shard. True once every holder has it.
-Deposit = Callable[[Generation, Generation | None, np.ndarray, Receipt], bool]
+# Takes the nodes, the new generation, the last complete one and this rank's shard. True once all hold it.
+Replicate = Callable[[list[str], Generation, Generation | None, np.ndarray, Receipt], bool]
 
 
 class SnapshotSaver:
-    def __init__(
-        self, state: State, copier: Copier, attempt: int, deposit: Deposit | None, whole: Generation | None
-    ) -> None:
-        """A rank whose shard is a replica has no `deposit`."""
-        self._state, self._copier, self._attempt, self._deposit = state, copier, attempt, deposit
-        self._whole = whole
-        self._latest: Generation | None = None
-        self._file = copier.new_file(state) if deposit else None
+    def __init__(self, copier: Copier, attempt: int, replicate: Replicate, complete: Generation | None) -> None:
+        self._copier, self._attempt, self._replicate = copier, attempt, replicate
+        self._complete, self._latest = complete, complete
+        self.complete_time = self._latest_time = time.time()  # when its state was the newest
+        self._file: ShardFile | None = None
         self._thread: threading.Thread | None = None
         self.cadence = Cadence()
-        self.failed = False
+        self.is_stored = True  # this rank's shard of the latest
 
     @property
-    def has_own_whole(self) -> bool:
-        return self._whole is not None and self._whole.attempt == self._attempt
+    def has_own_complete(self) -> bool:
+        return self._complete is not None and self._complete.attempt == self._attempt
 
-    def begin(self, step: int, *, previous_is_whole: bool) -> None:
-        """Call on all ranks between steps, once every rank's last one has ended."""
-        if previous_is_whole and self._latest:
-            self._whole = self._latest
-        self._latest = Generation(self._attempt, step, self._state.count)
-        if self._file is None:
+    def prepare(self, state: State) -> None:
+        self._file = self._copier.file_for(state, self._file)
+
+    def confirm(self) -> None:
+        """Every rank's shard of the latest is stored."""
+        self._complete, self.complete_time = self._latest, self._latest_time
+
+    def begin(self, step: int, state: State, holders: list[str]) -> None:
+        """Call on all ranks between steps, once every rank's last one has ended. A replica has no holders."""
+        self._latest, self._latest_time = Generation(self._attempt, step, state.count), time.time()
+        if not holders:
             return
+        self.is_stored = False
         self.cadence.snapshot_began(started := time.monotonic())
-        copy = self._copier.capture(self._file)
-        arguments = (self._file, copy, self._deposit, self._latest, time.monotonic() - started)
+        self._file = file = self._copier.file_for(state, self._file)
+        copy = self._copier.capture(file)
+        arguments = (file, copy, holders, self._latest, time.monotonic() - started)
         self._thread = threading.Thread(target=self._store, args=arguments, name="snapshot", daemon=True)
         self._thread.start()
 
@@ -52,10 +56,9 @@ class SnapshotSaver:
         if self._thread:
             self._thread.join()
 
-    def _store(self, file: ShardFile, copy: Future, deposit: Deposit, new: Generation, stall: float) -> None:
-        self.failed = True
+    def _store(self, file: ShardFile, copy: Future, holders: list[str], new: Generation, stall: float) -> None:
         try:
             copy.result()
-            self.failed = not deposit(new, self._whole, *file.seal())
+            self.is_stored = self._replicate(holders, new, self._complete, *file.seal())
         finally:
             self.cadence.snapshot_ended(time.monotonic(), stall)

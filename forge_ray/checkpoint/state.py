@@ -49,7 +49,6 @@ def shard_rows(rows: int, index: int, count: int) -> range:
 
 
 def largest_shard_bytes(state: State) -> int:
-    """The same on every rank."""
     return sum(
         shard.local.itemsize * math.prod(shard.shape[1:]) * len(shard_rows(shard.shape[0], 0, state.count))
         for shard in state.tensors.values()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.errors import ForgeError
@@ -16,8 +16,10 @@ class Machine:
     host: str
     address: str
     pid: int
+    port: int = 0  # on which the node takes connections for as long as it lives
     resources: dict[str, float] = field(default_factory=dict)  # that the node offers to Ray
     unseen_paths: list[str] = field(default_factory=list)
+    gpu_index: int | None = None
     gpu_name: str | None = None
     gpu_uuid: str | None = None
     gpu_bytes: int = 0
@@ -75,11 +77,6 @@ class Failure:
 Outcome = Literal["finished", "left", "aborted"] | Failure
 
 
-class Restored(NamedTuple):
-    step: int
-    source: str  # snapshot, checkpoint or start
-
-
 @dataclass(frozen=True)
 class Status:
     is_warm: bool = False
@@ -90,7 +87,7 @@ class Status:
     changes: int = 0  # of step or phase, so far
     collectives: int = 0
     step_seconds: float = 0  # a median of recent steps
-    restored: Restored | None = None
+    restored: tuple[int, str] | None = None  # the step, and its source: snapshot, checkpoint or start
     first_step_began: float | None = None  # known once that step has ended
     last_step_ended: float | None = None
     start_seconds: float = 0  # from joining to the first step's beginning

@@ -20,7 +20,7 @@ from torch.distributed import distributed_c10d as c10d
 from forge_ray.elastic.worker.control import Control
 
 RENDEZVOUS = timedelta(seconds=11)
-# The supervisor finds hangs. This only has to outlast the slowest honest wait.
+# The controller finds hangs. This only has to outlast the slowest honest wait.
 COLLECTIVE = timedelta(hours=2)
 CONNECT_SECONDS = 120
 POLL_SECONDS = 0.1
@@ -49,12 +49,18 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 class ProcessGroup:
-    def __init__(self, device: torch.device, store_address: tuple[str, int]) -> None:
+    def __init__(self, device: torch.device, store_address: tuple[str, int], backend: str | None = None) -> None:
         self._device, self._store_address = device, store_address
+        self._backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+        self._uses_nccl = device.type == "cuda" and "nccl" in self._backend
         self.aborted = threading.Event()
         self.has_network_error = False  # so this rank aborted by itself
         self._lock = threading.Lock()
         self._left = threading.Event()
+
+    @property
+    def was_told_to_abort(self) -> bool:
+        return self.aborted.is_set() and not self.has_network_error
 
     def join(self, rank: int, world_size: int) -> Control:
         """Makes the default group. `connect` it before its first collective."""
@@ -63,8 +69,7 @@ class ProcessGroup:
         # Gloo's own rendezvous cannot be interrupted, so first wait here until everyone has come.
         control.barrier()
         c10d._world.group_count = 0  # a failed join leaves it raised, and the keys would then differ
-        backend = "nccl" if self._device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=RENDEZVOUS)
+        dist.init_process_group(self._backend, store=store, rank=rank, world_size=world_size, timeout=RENDEZVOUS)
         self.check()
         return control
 
@@ -78,7 +83,7 @@ class ProcessGroup:
         """A subgroup, or the default group. NCCL would otherwise connect inside the first step."""
         group = group or dist.group.WORLD
         c10d._set_pg_timeout(COLLECTIVE, group)
-        if self._device.type != "cuda":
+        if not self._uses_nccl:
             return
         nccl = group._get_backend(self._device)
 
@@ -121,11 +126,11 @@ class ProcessGroup:
             # Also after a clean end, because NCCL's orderly shutdown would wait for a peer that just died.
             self._abort_communicators()
         if dist.is_initialized():
-            c10d._abort_process_group() if self._device.type == "cuda" else dist.destroy_process_group()
+            c10d._abort_process_group() if self._uses_nccl else dist.destroy_process_group()
 
     def _abort_communicators(self) -> None:
         """Side by side, since each abort waits for the kernels that another communicator has stuck."""
-        if self._device.type == "cuda" and (groups := [*c10d._world.pg_map]):
+        if self._uses_nccl and (groups := [*c10d._world.pg_map]):
             with ThreadPoolExecutor(len(groups)) as threads:
                 list(threads.map(dist.ProcessGroup.abort, groups))
 
