@@ -27,13 +27,13 @@ from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import rank_rows
 from forge_ray.data.stream import Stream
+from forge_ray.elastic.status import CUDA_ENVIRONMENT
 from forge_ray.elastic.worker.gpu_check import check_gpus, keep_nccl_log
 from forge_ray.elastic.worker.process_group import Aborted, ProcessGroup, open_store
 from forge_ray.models.shape import resolve_model
 from forge_ray.profiling.memory import GIB
 from forge_ray.profiling.sampler import device_sampler
 from forge_ray.train.engine import Engine, warm_up
-from forge_ray.train.machine import CUDA_ENVIRONMENT
 from forge_ray.train.memory import choose_micro_batch, device_bytes
 
 ON_GPU = torch.cuda.is_available()
@@ -95,7 +95,7 @@ def stall(job):
         usual = statistics.median(timed(rank.step) for _ in range(3))
         for overlaps in (True, False):
             copier = Copier(DEVICE, overlaps=overlaps)
-            file, pinning = copier.new_file(rank.engine.state()), []
+            file, pinning = copier.file_for(rank.engine.state()), []
             while not copier.is_ready:
                 pinning.append(timed(rank.step) - usual)
 

@@ -21,12 +21,13 @@ import torch.distributed as dist
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import Batch
+from forge_ray.elastic.status import Machine
 from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
 from forge_ray.models.args import PRESETS
 from forge_ray.models.shape import resolve_model
+from forge_ray.train.admission import GIB, fitted, workspace_bytes
 from forge_ray.train.engine import Engine
-from forge_ray.train.machine import GIB, Machine, fitted
 from forge_ray.train.memory import device_bytes
 from tests.cuda.driver import driver
 
@@ -65,7 +66,7 @@ def measure(job):
     except BadInput as refusal:
         return {"refusal": str(refusal)}
     workers, micro_batch = job.cluster.min_workers, job.train.micro_batch
-    estimate = device_bytes(job, workers, micro_batch, "cuda") + machine.workspace_bytes
+    estimate = device_bytes(job, workers, micro_batch, "cuda") + workspace_bytes(machine)
     # Two full micro-batches, and a shorter one if the job has any. More would add nothing new.
     rows = -(-job.train.global_batch // workers)
     rows = min(rows, 3 * micro_batch - 1 if rows % micro_batch else 2 * micro_batch)

@@ -78,7 +78,7 @@ def reporting(folder: Path, options: argparse.Namespace) -> None:
     with MLflowServer(folder) as server, connected():
         import ray.train.torch
 
-        from forge_ray.cluster.hub import Hub
+        from forge_ray.cluster.metrics.hub import Hub
 
         server.start()
         hub = Hub.start(submit(folder, steps=2000, log_interval=1000))
@@ -95,7 +95,7 @@ def hub(folder: Path, options: argparse.Namespace) -> None:
     """The real actor, pinned to one core. This process sends what the ranks would, when they would."""
     ranks, seconds, interval = options.ranks, options.seconds, send_interval(options.ranks)
     with connected():
-        from forge_ray.cluster.hub import Hub
+        from forge_ray.cluster.metrics.hub import Hub
 
         submission = submit(folder, steps=seconds)
         handle, workers = (

@@ -24,11 +24,11 @@ from benchmarks.peers import PEERS
 from forge_ray.config import Data, Job, Model, Train
 from forge_ray.config.parse import updated
 from forge_ray.data.batch import Batch
+from forge_ray.elastic.status import CUDA_ENVIRONMENT
 from forge_ray.metrics.worker.peaks import listed_peak
 from forge_ray.models.shape import flops_per_token, resolve_model
 from forge_ray.train.device import keep_freed_memory
 from forge_ray.train.engine import Engine
-from forge_ray.train.machine import CUDA_ENVIRONMENT
 from forge_ray.train.memory import choose_micro_batch
 from tests.support.servers import free_port
 

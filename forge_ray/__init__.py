@@ -8,11 +8,14 @@ __version__ = "0.1.0"
 # Loaded on first use, so that importing the package costs neither torch nor Ray.
 _HOMES = {
     "main": "forge_ray.cli.job_file",
-    "watch": "forge_ray.cluster.own_loop",
+    "ElasticTrainer": "forge_ray.cluster.trainer",
+    "steps": "forge_ray.elastic.worker.steps",
+    "load_checkpoint": "forge_ray.checkpoint.state_dicts",
+    "watch": "forge_ray.cluster.metrics.watch",
     "Tracker": "forge_ray.metrics.trackers.base",
     "Opened": "forge_ray.metrics.trackers.base",
     "save_allocator_snapshot": "forge_ray.profiling.memory",
-    "MetricsTracker": "forge_ray.cluster.tracker",
+    "MetricsTracker": "forge_ray.cluster.metrics.tracker",
     "compute_mfu": "forge_ray.metrics.worker.mfu",
     "get_memory_stats": "forge_ray.profiling.memory",
     "DeviceMemoryMonitor": "forge_ray.profiling.memory",

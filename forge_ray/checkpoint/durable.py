@@ -42,7 +42,12 @@ class DurableSaver:
         unjournaled: Callable[[], bytes],
     ) -> None:
         """`unjournaled` waits for the journal, and gives the steps that have still not reached it."""
-        self._submission, self._settings, self._count, self._copier = submission, settings, state.count, copier
+        self._submission, self._settings, self._count, self._copier = (
+            submission,
+            settings,
+            state.count,
+            copier,
+        )
         self._attempt, self._rank, self._store = attempt, rank, store
         self._event, self._unjournaled = event, unjournaled
         self.committed = last  # known on rank 0

@@ -52,7 +52,9 @@ def restore(
     return Restored(0, "start")
 
 
-def _load_everywhere(load: Callable[[Reader], None], source: Callable[[], Source], gather: Gather) -> str | None:
+def _load_everywhere(
+    load: Callable[[Reader], None], source: Callable[[], Source], gather: Gather
+) -> str | None:
     """The first problem that any rank met."""
     problem = None
     try:

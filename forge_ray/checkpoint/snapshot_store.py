@@ -10,7 +10,6 @@ import numpy as np
 
 from forge_ray.checkpoint.catalog import Receipt
 
-
 # The rest of a node's object store is left for shards on their way to a loading worker.
 STORE_SHARE = 0.85
 

@@ -19,7 +19,9 @@ Replicate = Callable[[list[str], Generation, Generation | None, np.ndarray, Rece
 
 
 class SnapshotSaver:
-    def __init__(self, copier: Copier, attempt: int, replicate: Replicate, complete: Generation | None) -> None:
+    def __init__(
+        self, copier: Copier, attempt: int, replicate: Replicate, complete: Generation | None
+    ) -> None:
         self._copier, self._attempt, self._replicate = copier, attempt, replicate
         self._complete, self._latest = complete, complete
         self.complete_time = self._latest_time = time.time()  # when its state was the newest
@@ -56,7 +58,9 @@ class SnapshotSaver:
         if self._thread:
             self._thread.join()
 
-    def _store(self, file: ShardFile, copy: Future, holders: list[str], new: Generation, stall: float) -> None:
+    def _store(
+        self, file: ShardFile, copy: Future, holders: list[str], new: Generation, stall: float
+    ) -> None:
         try:
             copy.result()
             self.is_stored = self._replicate(holders, new, self._complete, *file.seal())

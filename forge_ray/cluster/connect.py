@@ -41,7 +41,7 @@ def _check_address(address: str) -> None:
 
 
 @contextlib.contextmanager
-def connected(min_cpus: int = 1) -> Iterator[None]:
+def connected(min_cpus: int = 1, *, shows_workers_output: bool = False) -> Iterator[None]:
     """A private cluster listens on loopback only, offers at least `min_cpus`, and is gone at exit."""
     check_ray_version()
     cores = len(os.sched_getaffinity(0))
@@ -63,8 +63,8 @@ def connected(min_cpus: int = 1) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    # Workers' output stays in their own logs; the hub speaks for all of them.
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    # Our own workers' output stays in their logs, and the hub speaks for all of them.
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": shows_workers_output}
     if cluster_is_named():
         try:
             ray.init(runtime_env=_with_our_package(), **quiet)

@@ -1,4 +1,4 @@
-"""Runs a job: preflight, submission, training, and an ending that is true however it comes.
+"""Runs a job of our own trainer: preflight, submission and launch.
 
 Ray is imported only once the cluster is chosen, because a private cluster's settings must come first.
 """
@@ -7,31 +7,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-import shlex
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from forge_ray.checkpoint.catalog import LastSave, copy_into
 from forge_ray.cluster.connect import connected
+from forge_ray.cluster.submission import run_to_its_end
 from forge_ray.commands.plan import Plan
 from forge_ray.commands.planning.provenance import code_changes, make_record, write_files
-from forge_ray.commands.stop_requests import StopRequests
-from forge_ray.errors import BadInput, ForgeError, Interrupted
+from forge_ray.config import Job
+from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
-from forge_ray.metrics.secrets import redact
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
 from forge_ray.storage import Folder
+from forge_ray.train.admission import BF16, Admission, train_on_worker
 from forge_ray.train.spikes import PinAndAdvise
 
 if TYPE_CHECKING:
-    from forge_ray.cluster.hub import Hub
+    from forge_ray.cluster.metrics.hub import Hub
     from forge_ray.cluster.nodes import Need
-
-TRACKER_SECONDS = 20
-# `ray job stop` kills the driver 3 s after its signal.
-HURRIED_TRACKER_SECONDS = 1.5
 
 
 def train(plan: Plan, job_file: bytes | None) -> None:
@@ -44,42 +41,40 @@ def train(plan: Plan, job_file: bytes | None) -> None:
     with contextlib.ExitStack() as stack:
         with _probe(Folder(job.run.storage)) as probe:
             stack.enter_context(connected(math.ceil(job.cluster.min_workers * job.cluster.cpus_per_worker)))
-            from forge_ray.cluster.nodes import preflight
-
-            need = preflight(job, [*probe, *plan.shared_paths])
+            need, lowest_tier = _preflight(job, [*probe, *plan.shared_paths])
         submission = succeed(plan.run, plan.earlier, record)
-        stack.enter_context(submission.renewing())
-        requests = stack.enter_context(StopRequests(submission))
         write_files(submission, plan, job_file)
-        ending = _train_and_end(plan, submission, need, requests)
-    if ending == "stopped" and requests.was_signalled:
-        raise ForgeError(f"Stopped before the end. See: forge-ray status {shlex.quote(plan.run.uri)}")
+        run_to_its_end(submission, partial(_launch, plan, submission, need, lowest_tier), PinAndAdvise(job))
 
 
-def _train_and_end(plan: Plan, submission: Submission, need: Need, requests: StopRequests) -> Ending:
-    from forge_ray.cluster.hub import Hub
+def _preflight(job: Job, shared_paths: list[str]) -> tuple[Need, int]:
+    """Refuse a job that the nodes cannot see or hold. Each worker is checked again as it comes."""
+    from forge_ray.cluster.nodes import need_of, survey
 
-    hub = Hub.start(submission, on_spike=PinAndAdvise(plan.job))
-    ending: Ending = "failed"
-    reason = ""
-    try:
-        ending = _launch(plan, submission, hub, need, requests)
-    except (Interrupted, KeyboardInterrupt) as error:
-        ending, reason = "interrupted", str(error)
-        raise
-    except Exception as error:
-        reason = str(error)
-        raise
-    finally:
-        # `forge-ray stop` returns at the ending, so the trackers come first unless a kill is near.
-        if requests.is_hurried:
-            _end(submission, ending, reason)
-        hub.close(ending, HURRIED_TRACKER_SECONDS if requests.is_hurried else TRACKER_SECONDS)
-        _end(submission, ending, reason)
-    return ending
+    need, admission, exclude = need_of(job.cluster), Admission(job), job.cluster.exclude
+    found = [
+        (machine, room)
+        for machine, room in survey(need, shared_paths)
+        if not machine.node_is_named_in(exclude)
+    ]
+    newer = sum(
+        room for each, room in found if admission.tier(each) == BF16 and not each.is_named_in(exclude)
+    )
+    lowest_tier = BF16.level if newer >= job.cluster.min_workers else 0
+    for machine, _ in found:
+        if admission.tier(machine).level >= lowest_tier:
+            admission.check(machine, need.slots(machine.resources))
+    return need, lowest_tier
 
 
-def _launch(plan: Plan, submission: Submission, hub: Hub, need: Need, requests: StopRequests) -> Ending:
+def _launch(
+    plan: Plan,
+    submission: Submission,
+    need: Need,
+    lowest_tier: int,
+    hub: Hub,
+    should_stop: Callable[[], bool],
+) -> Ending:
     record = submission.record()
     for line in [f"Run {plan.run}", *plan.stream.plan()]:
         hub.event("notice", line)
@@ -91,15 +86,21 @@ def _launch(plan: Plan, submission: Submission, hub: Hub, need: Need, requests: 
 
     with without_collecting():
         from forge_ray.cluster.launch import launch
-        from forge_ray.cluster.roster import Assignment
+        from forge_ray.cluster.runner.runner import RunSpec
 
     shared = [submission.folder.path("submission.json")] if plan.run.is_local else []
-    last_save = LastSave(plan.first_step, time.time())
-    assignment = Assignment(plan.job, submission, hub, need, shared + plan.shared_paths, last_save)
-    ending = launch(assignment, requests.should_stop)
-    if ending == "stopped":
-        hub.event("stop", "Stopped on request and saved. Run the same job again to resume.")
-    return ending
+    spec = RunSpec(
+        plan.job,
+        submission,
+        hub,
+        need,
+        plan.job.most_workers,
+        Admission(plan.job),
+        LastSave(plan.first_step, time.time()),
+        shared_paths=(*shared, *plan.shared_paths),
+        lowest_tier=lowest_tier,
+    )
+    return launch(spec, train_on_worker, should_stop)
 
 
 @contextlib.contextmanager
@@ -114,8 +115,3 @@ def _probe(storage: Folder) -> Iterator[list[str]]:
         yield [storage.path(name)] if storage.is_local else []
     finally:
         storage.delete(name)
-
-
-def _end(submission: Submission, ending: Ending, reason: str) -> None:
-    with contextlib.suppress(OSError):  # the lease then expires, and the run reads as interrupted
-        submission.end(ending, redact(reason))

@@ -5,9 +5,19 @@ from enum import StrEnum
 from typing import Literal
 
 from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.errors import ForgeError
+from forge_ray.errors import BadInput, ForgeError
 
 AMPERE, HOPPER = 8, 9
+# What lets a GPU worker leave a broken group at once and live on.
+CUDA_ENVIRONMENT = {
+    # Torch's watchdog would end the process at a peer's error,
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # and first sleep for a minute, for a dump, with a lock that every collective needs.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
+    # NCCL makes all its links while it connects, which can be left, and none inside a step.
+    "NCCL_RUNTIME_CONNECT": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,10 @@ class Machine:
     @property
     def has_bf16(self) -> bool:
         return self.gpu_name is not None and not self.lacks_bf16
+
+    def require_gpu_to_work(self) -> None:
+        if self.gpu_problem:
+            raise BadInput(f"{self.host} cannot use its GPU. {self.gpu_problem}")
 
     def is_named_in(self, names: list[str]) -> bool:
         return self.node_is_named_in(names) or self.gpu_uuid in names

@@ -3,12 +3,15 @@
 import gc
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from forge_ray.checkpoint.catalog import find
+from forge_ray.checkpoint.reader import Reader
 from forge_ray.checkpoint.state import Shard, State, shard_rows
 from forge_ray.config import Job, Model
 from forge_ray.data.batch import Batch
@@ -16,8 +19,9 @@ from forge_ray.data.stream import HeldOut
 from forge_ray.models.args import model_args
 from forge_ray.models.build import blocks_of, build, fill_initial, materialize
 from forge_ray.models.hf import weights as hf_weights
-from forge_ray.models.shape import is_custom, is_run, resolve_model
+from forge_ray.models.shape import is_custom, is_run, resolve_model, split_step
 from forge_ray.profiling.timer import DeviceClock, Stopwatch
+from forge_ray.storage import Folder
 from forge_ray.train import evaluation, layout, parallelize
 from forge_ray.train.device import compute_dtype, keep_freed_memory, micro_batches, weight_dtype
 from forge_ray.train.loss import LossModule
@@ -81,20 +85,29 @@ class Engine:
         )
 
     def initialize(self) -> None:
-        """Seeded or Hugging Face weights. The caller loads those of one of our runs into `state()`."""
-        model = self.job.model
+        """The state before the first step: seeded weights, or those of `model.init_from`."""
+        model, state = self.job.model, self.state()
+        for shard in state.tensors.values():  # a snapshot that was lost may have loaded in part
+            shard.local.detach().zero_()
         targets = {
             name: (shard_rows(weight.shape[0], self.shard_index, self.shard_count), weight.local)
             for name, weight in self.weights.items()
         }
         if not model.init_from:
             fill_initial(model, self.job.run.seed, targets)
-        elif not is_run(model.init_from):
+        elif is_run(model.init_from):
+            parent, step = split_step(model.init_from)
+            weights = {name: shard for name, shard in state.tensors.items() if name.startswith("model/")}
+            Reader(find(Folder(parent), step).source()).load(replace(state, tensors=weights))
+        else:
             hf_weights.load_rows(model.init_from, model_args(model), targets)
 
     def state(self) -> State:
         weights: dict[str, Shard] = {f"model/{name}": weight for name, weight in self.weights.items()}
         return State(weights | self.optimizer.state(), self.shard_index, self.shard_count)
+
+    def load(self, reader: Reader) -> None:
+        reader.load(self.state())
 
     def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
         """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""

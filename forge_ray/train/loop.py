@@ -1,54 +1,96 @@
-"""The training loop of one rank, from a restored state until the run ends or the group yields."""
+"""The language-model trainer on one rank: what it prepares once, and the function that each group runs."""
 
-import time
-from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
 
 from forge_ray.config import Job
-from forge_ray.data.batch import Batch
-from forge_ray.elastic.worker.progress import Phase, Progress
-from forge_ray.train.engine import Engine, PendingStep
-from forge_ray.train.loop_log import StepLog
-from forge_ray.train.loop_saves import Saves, Votes
+from forge_ray.config.parse import updated
+from forge_ray.data.batch import Origin, rank_rows
+from forge_ray.data.stream import Stream, steps_after
+from forge_ray.elastic.status import Phase
+from forge_ray.elastic.worker.attempt import Attempt, current_attempt
+from forge_ray.elastic.worker.steps import Steps
+from forge_ray.errors import BadInput
+from forge_ray.metrics.worker.peaks import device_peak
+from forge_ray.profiling.traces import build_profiler
+from forge_ray.runs import Submission
+from forge_ray.train.device import compute_dtype
+from forge_ray.train.engine import Engine, PendingStep, warm_up
+from forge_ray.train.step_log import StepLog
 
 
-def train(
-    job: Job,
-    engine: Engine,
-    batches: Iterable[tuple[int, Batch]],
-    *,
-    evaluate: Callable[[], dict[str, float]],
-    saves: Saves,
-    log: StepLog,
-    progress: Progress,
-    before_step: Callable[[int], None],
-) -> bool:
-    """True if the run is finished. Ranks act only on the group's votes, so they all act at the same step."""
-    in_flight: PendingStep | None = None
-    for step, batch in log.timed(batches):
-        with progress.during(Phase.PROFILING):
-            before_step(step)
-        saves.vote()
-        previous, in_flight = in_flight, engine.step(step, batch, saves.unfinished_copy())
-        # Results are read one step late, so that the device always has work queued.
-        votes = saves.see(log.record(previous)) if previous else Votes()
-        evaluates = _evaluates(job, step)
-        if not (evaluates or saves.wants_boundary(step, votes)):
-            continue
-        votes = saves.see(log.record(in_flight, evaluate if evaluates else None))
-        in_flight = None
-        started = time.perf_counter()
-        with progress.during(Phase.SAVING):
-            if saves.at_boundary(step, votes):
-                return False
-        log.checkpoint_sec += time.perf_counter() - started
-    if in_flight:
-        log.record(in_flight)
-    with progress.during(Phase.SAVING):
-        saves.confirm_step()
-        saves.save_and_wait(job.train.steps)
-    return True
+class Prepared(NamedTuple):
+    job: Job  # fitted to the device
+    stream: Stream
+    flops_per_token: float
 
 
-def _evaluates(job: Job, step: int) -> bool:
-    every = job.eval.every_steps
-    return every is not None and (step % every == 0 or step == job.train.steps)
+def prepare(job: Job, submission: Submission, device: torch.device) -> Prepared:
+    """A worker's warm-up. After it, joining a group is quick."""
+    _use_threads(job)
+    record = submission.record()
+    stream = Stream(job, Origin(**record["origin"]))
+    if stream.fingerprints() != record["fingerprints"]:
+        raise BadInput(
+            "A worker reads other data than the driver. Set data.path to a dataset that all share."
+        )
+    warm_up(job, device)
+    if not job.metrics.peak_tflops:
+        device_peak(device, compute_dtype(job, device))
+    return Prepared(job, stream, record["flops_per_token"])
+
+
+def train() -> None:
+    attempt = current_attempt()
+    job, stream, flops_per_token = attempt.context.prepared
+    device = attempt.context.device
+    _use_threads(job)
+    with attempt.progress.during(None):
+        # Processors may differ, and a collective needs one type. GPUs without bf16 never join ones with it.
+        if attempt.control.on_any_rank(compute_dtype(job, device) == torch.float32):
+            job = updated(job, {"train.dtype": "float32"})
+        engine = Engine(
+            job, device, len(stream.names), attempt.assignment.node_by_rank, attempt.group.connect
+        )
+        attempt.cleanup.callback(engine.close)
+        attempt.reporter(flops_per_token=flops_per_token, dtype=engine.dtype)
+        steps = Steps(job.train.steps, engine, overlaps=job.checkpoint.overlap)
+        if steps.restored.source == "start":
+            engine.initialize()
+        _loop(job, stream, engine, steps, attempt)
+
+
+def _loop(job: Job, stream: Stream, engine: Engine, steps: Steps, attempt: Attempt) -> None:
+    context, rank, first = attempt.context, attempt.assignment.rank, steps.restored.step
+    rows = rank_rows(job.train.global_batch, rank, attempt.assignment.world_size)
+    batches = attempt.cleanup.enter_context(stream.prefetched(steps_after(job, first), rows))
+    profiler = attempt.cleanup.enter_context(
+        build_profiler(job.profiling, context.submission.run, rank, partial(context.event, "notice"))
+    )
+    evaluate = partial(
+        engine.evaluate, {name: held for name in stream.names if (held := stream.held_out(name))}
+    )
+    log = StepLog(job, stream, attempt, steps)
+    in_flight: list[PendingStep] = []
+
+    def finish() -> None:
+        if in_flight:
+            log.record(in_flight.pop())
+
+    for step in steps.over(steps_after(job, first), finish):
+        batch = log.wait_for_batch(batches)
+        with attempt.progress.during(Phase.PROFILING):
+            profiler.step(step)
+        queued = engine.step(step, batch, steps.take_unfinished_copy())
+        finish()  # results are read one step late, so that the device always has work queued
+        if (every := job.eval.every_steps) and (step % every == 0 or step == job.train.steps):
+            log.record(queued, evaluate)
+        else:
+            in_flight.append(queued)
+
+
+def _use_threads(job: Job) -> None:
+    """The setting belongs to the calling thread."""
+    torch.set_num_threads(max(1, int(job.cluster.cpus_per_worker)))

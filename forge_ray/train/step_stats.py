@@ -27,7 +27,7 @@ class StepResult:
     lr: float
     skipped: bool
     compute_sec: float | None  # in this rank's blocks and loss, never in a collective
-    held_sec: float  # that the device stood still for a copy of the state
+    copy_wait_sec: float  # that the device stood still for a copy of the state
     source_loss_sums: list[float]  # over all ranks, as are the fields below
     source_tokens: list[int]
     extra: dict[str, float]
@@ -94,7 +94,7 @@ class PendingStep:
             lr=self.lr,
             skipped=bool(_is_skipped(sums)),
             compute_sec=seconds_in(self.compute) if stats.tokens else None,
-            held_sec=seconds_in(self.copy_wait),
+            copy_wait_sec=seconds_in(self.copy_wait),
             source_loss_sums=sums["losses"].tolist(),
             source_tokens=sums["tokens"].long().tolist(),
             extra=_routing_metrics(sums["routing"] / tokens) if "routing" in sums else {},

@@ -28,7 +28,7 @@ class Ranks:
             "store": store,
             "last": LastSave(0, time.time()),
             "event": lambda kind, *_, **__: self.events.append(kind),
-            "before_commit": lambda: None,
+            "unjournaled": lambda: b"",
         }
         self.savers = [
             DurableSaver(submission, Checkpoint(**settings), state, Copier(), rank=state.index, **shared)
@@ -36,12 +36,12 @@ class Ranks:
         ]
 
     def begin(self, step):
-        for saver in self.savers:
-            saver.begin(step)
+        for saver, state in zip(self.savers, self.states, strict=True):
+            saver.begin(step, state)
 
-    def finish(self, patience=60):
+    def finish(self, timeout=60):
         for saver in reversed(self.savers):
-            saver.finish(patience)
+            saver.finish(timeout)
 
 
 @pytest.fixture
@@ -120,12 +120,12 @@ def test_a_failing_save_gives_way_to_the_next(submission, full_disk):
     assert [entry.step for entry in entries(submission.run)] == [20]
 
 
-def test_the_last_save_fails_with_its_cause_once_patience_ends(submission, full_disk):
+def test_the_last_save_fails_with_its_cause_once_timeout_ends(submission, full_disk):
     ranks = Ranks(submission, random_tensors(0))
     full_disk.set()
     ranks.begin(10)
     with pytest.raises(ForgeError, match=r"Could not save step 10.*No space left"):
-        ranks.finish(patience=0)
+        ranks.finish(timeout=0)
     for saver in ranks.savers:
         saver.abandon()
 
@@ -153,3 +153,14 @@ def test_unfinished_saves_of_earlier_groups_are_cleaned_up(submission):
     save(submission, 40, tensors, attempt=2).folder.delete("manifest.json")  # still being written
     prune(save(submission, 20, tensors, attempt=2), Checkpoint())
     assert [entry.step for entry in entries(submission.run)] == [20, 40]
+
+
+def test_a_group_that_was_replaced_commits_nothing(submission):
+    ranks = Ranks(submission, random_tensors(0))
+    ranks.begin(10)
+    ranks.finish()
+    submission.fence(1)
+    ranks.begin(20)
+    with pytest.raises(ConnectionAbortedError, match="another group"):
+        ranks.finish()
+    assert steps(submission.run) == [10]

@@ -91,15 +91,15 @@ class Chaos:
         self.settle(len(self.cluster.nodes))
 
     def kill_during_a_rendezvous(self):
-        """A frozen keeper holds the next group back until one of its members has been frozen too."""
+        """A frozen snapshot_actor holds the next group back until one of its members has been frozen too."""
         first, second = self.victims(2)
-        keeper = self.cluster.processes("ray::SnapshotKeeper", self.spared["node_id"])[0]
+        snapshot_actor = self.cluster.processes("ray::SnapshotActor", self.spared["node_id"])[0]
         spared = psutil.Process(self.spared["pid"])
-        keeper.suspend()
+        snapshot_actor.suspend()
         self.cluster.kill_node(first["node_id"])
-        time.sleep(2.5)  # past the survivors' leaving, and short of the keeper's bound
+        time.sleep(2.5)  # past the survivors' leaving, and short of the snapshot_actor's bound
         os.kill(second["pid"], signal.SIGSTOP)
-        keeper.resume()
+        snapshot_actor.resume()
         time.sleep(1)
         assert spared.is_running()
         self.cluster.kill_node(second["node_id"])

@@ -1,16 +1,16 @@
 """The supervisor's judgements, which need no cluster."""
 
 import pytest
-
 from forge_ray.cluster.budget import CRASHES_OF_A_BUG, Budget
 from forge_ray.cluster.growth import Growth
 from forge_ray.cluster.hangs import find_hang
 from forge_ray.cluster.messages import Status
 from forge_ray.cluster.offenders import SLOW_SECONDS, Offenders
+
 from forge_ray.cluster.worker import gpu_index
 from forge_ray.elastic.worker.progress import Phase
 from forge_ray.storage import Folder
-from forge_ray.train.machine import Machine
+from forge_ray.train.admission import Machine
 
 
 def stepping(stalled=0, collectives=9, step_seconds=0.1, phase=Phase.STEPPING):

@@ -69,7 +69,7 @@ def moody(tmp_path):
 
 
 def no_actors_are_left(cluster):
-    titles = ("ray::TrainWorker", "ray::SnapshotKeeper", "ray::MetricsHub", "ray::ElasticController")
+    titles = ("ray::TrainWorker", "ray::SnapshotActor", "ray::MetricsHub", "ray::ElasticController")
     return wait_for(lambda: not any(cluster.processes(title) for title in titles), "the actors to go")
 
 

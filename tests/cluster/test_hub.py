@@ -109,7 +109,7 @@ def test_a_users_own_torch_trainer_is_watched(cluster, tmp_path):
 def test_the_driver_can_ask_for_the_straggler(cluster, tmp_path):
     script = f"""
 import ray
-from forge_ray.cluster.hub import Hub
+from forge_ray.cluster.metrics.hub import Hub
 from forge_ray.metrics.reports import Batch, StepReport
 from tests.support.watching import submit, worker
 
@@ -139,7 +139,7 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
             for expression in (target["expr"].replace("$run", "run") for target in panel["targets"]):
                 if "_gpu_" in expression or "_eval_" in expression:
                     assert query(expression) == [], "what is not measured is absent"
-                elif "_age_sec" not in expression:
+                else:
                     job.until(lambda expression=expression: query(expression), expression, 60)
         ranks = 'count by (rank) (ray_forge_rank_compute_sec{run="run"})'
         job.until(lambda: len(query(ranks)) == 2, "both ranks are exported")

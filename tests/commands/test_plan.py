@@ -13,9 +13,10 @@ from forge_ray.commands.plan import make_plan
 from forge_ray.commands.planning.dry_run import describe
 from forge_ray.commands.planning.provenance import code_changes, make_record
 from forge_ray.config import Job
+from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
 from forge_ray.metrics.trackers.base import run_info
-from forge_ray.train.machine import GIB, Machine, fitted
+from forge_ray.train.admission import GIB, fitted
 from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.datasets import dataset_of
 from tests.support.jobs import forge_ray

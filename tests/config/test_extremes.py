@@ -15,8 +15,9 @@ from forge_ray.commands.planning.dry_run import describe
 from forge_ray.commands.planning.provenance import make_record
 from forge_ray.config.limits import LEAST, MOST
 from forge_ray.config.parse import FIELDS
+from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
-from forge_ray.train.machine import GIB, Machine, fitted
+from forge_ray.train.admission import GIB, fitted
 from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.servers import CHECKOUT
 

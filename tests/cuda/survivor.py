@@ -8,12 +8,12 @@ import time
 import orjson
 import ray
 import torch.distributed as dist
-
-from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.cluster import nodes
 from forge_ray.cluster.hub import Hub
 from forge_ray.cluster.keeper import Keepers
 from forge_ray.cluster.messages import Seat
+
+from forge_ray.checkpoint.catalog import LastSave
+from forge_ray.cluster import nodes
 from forge_ray.cluster.worker import TrainWorker, train_rank
 from forge_ray.commands.plan import make_plan
 from forge_ray.commands.planning.provenance import make_record, write_files

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 from forge_ray.config import Data, Job, Train
 from forge_ray.data.stream import Stream, fork_origin, steps_after
-from forge_ray.train.loop_log import StepLog
+from forge_ray.train.step_log import StepLog
 from tests.support.datasets import dataset_of, numbered_texts
 
 

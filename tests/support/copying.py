@@ -25,7 +25,7 @@ def saved_beside_a_step(job, device):
             super().capture()
 
     def receipt_now():
-        file = copier.new_file(engine.state())
+        file = copier.file_for(engine.state())
         copier.capture(file).result()
         return file.seal()[1]
 
@@ -35,7 +35,7 @@ def saved_beside_a_step(job, device):
     copy = copier.capture(late)
     result = engine.step(2, uneven_batch(job, 2, rows), copy=copier.take_unfinished()).wait()
     copy.result()
-    outcome = late.seal()[1], before, receipt_now(), result.held_sec
+    outcome = late.seal()[1], before, receipt_now(), result.copy_wait_sec
     copier.close()
     engine.close()
     return outcome

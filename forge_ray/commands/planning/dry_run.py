@@ -6,7 +6,7 @@ from forge_ray.commands.plan import Plan
 from forge_ray.config.parse import to_toml
 from forge_ray.metrics.lines import size
 from forge_ray.models.shape import flops_per_token, parameter_count
-from forge_ray.train.machine import staging_bytes, state_bytes
+from forge_ray.train.admission import staging_bytes, state_bytes
 from forge_ray.train.memory import device_bytes
 
 

@@ -9,15 +9,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from forge_ray.checkpoint.catalog import LastSave, Source
-from forge_ray.checkpoint.snapshot_store import Snapshot
-from forge_ray.checkpoint.snapshots import Replicate
 from forge_ray.config import Job
 from forge_ray.elastic.status import Phase, Status
+from forge_ray.elastic.worker.assignment import RankAssignment
 from forge_ray.elastic.worker.control import Control
 from forge_ray.elastic.worker.gpu_check import check_gpus
 from forge_ray.elastic.worker.process_group import ProcessGroup
@@ -51,34 +49,11 @@ class WorkerContext:
     prepared: Any  # what its warm-up returned
 
 
-class SnapshotStores(Protocol):
-    room: dict[str, float]  # bytes, by node
-
-    def source(self, snapshot: Snapshot, own_node: str) -> Source: ...
-
-    def replicator(self, index: int, is_aborted: Callable[[], bool]) -> Replicate: ...
-
-
-@dataclass(frozen=True)
-class RankAssignment:
-    attempt: int
-    node_by_rank: list[str]
-    store_address: tuple[str, int]
-    stores: SnapshotStores
-    snapshot: Snapshot | None
-    last_save: LastSave
-    check_gpus: bool
-    reported_step: int | None = None  # of the last checkpoint that the function itself has reported
-    rank: int = 0
-
-    @property
-    def world_size(self) -> int:
-        return len(self.node_by_rank)
-
-
 def current_attempt() -> Attempt:
     if _current is None:
-        raise BadInput("forge_ray.steps works only in a training function that forge_ray.ElasticTrainer runs.")
+        raise BadInput(
+            "forge_ray.steps works only in a training function that forge_ray.ElasticTrainer runs."
+        )
     return _current
 
 
@@ -87,7 +62,9 @@ class Attempt:
 
     control: Control
 
-    def __init__(self, context: WorkerContext, assignment: RankAssignment, announce: Callable[[], None]) -> None:
+    def __init__(
+        self, context: WorkerContext, assignment: RankAssignment, announce: Callable[[], None]
+    ) -> None:
         self.context, self.assignment = context, assignment
         self.group = ProcessGroup(context.device, assignment.store_address, context.backend)
         self.progress = Progress(on_first_step=announce)
@@ -118,7 +95,9 @@ class Attempt:
         _current, given = self, self.assignment
         try:
             self._join()
-            self.progress.start_from(given.reported_step or 0, "checkpoint" if given.reported_step else "start")
+            self.progress.start_from(
+                given.reported_step or 0, "checkpoint" if given.reported_step else "start"
+            )
             with self.progress.during(Phase.USER_CODE):
                 try:
                     result = function()
@@ -165,7 +144,6 @@ class Attempt:
 
     def report(self, metrics: Any, *, has_checkpoint: bool) -> None:
         """What the function has passed to Ray Train."""
-        self.group.check()
         self.metrics.report(metrics)
         self._reports_checkpoints |= has_checkpoint
         if not self.uses_steps:
@@ -222,12 +200,7 @@ class Attempt:
 
 
 def _forget_earlier_groups() -> None:
-    """Libraries that expect one group in a process's life."""
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
-
-        # Meshes of the same size compare equal, so the cache would hand back the last one, with its ranks.
-        _clear_sharding_prop_cache()
+    """Accelerate, and so the Trainer of `transformers`, expects one group in a process's life."""
     if accelerate := sys.modules.get("accelerate.state"):
         accelerate.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.GradientState._reset_state()

@@ -49,7 +49,9 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 class ProcessGroup:
-    def __init__(self, device: torch.device, store_address: tuple[str, int], backend: str | None = None) -> None:
+    def __init__(
+        self, device: torch.device, store_address: tuple[str, int], backend: str | None = None
+    ) -> None:
         self._device, self._store_address = device, store_address
         self._backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         self._uses_nccl = device.type == "cuda" and "nccl" in self._backend
@@ -69,7 +71,9 @@ class ProcessGroup:
         # Gloo's own rendezvous cannot be interrupted, so first wait here until everyone has come.
         control.barrier()
         c10d._world.group_count = 0  # a failed join leaves it raised, and the keys would then differ
-        dist.init_process_group(self._backend, store=store, rank=rank, world_size=world_size, timeout=RENDEZVOUS)
+        dist.init_process_group(
+            self._backend, store=store, rank=rank, world_size=world_size, timeout=RENDEZVOUS
+        )
         self.check()
         return control
 

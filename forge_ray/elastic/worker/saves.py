@@ -34,7 +34,9 @@ class Flags(NamedTuple):
 class Saves:
     """All ranks call its methods in the same order, and act only on the group's flags."""
 
-    def __init__(self, attempt: Attempt, state: Callable[[], State], restored: Restored, overlaps: bool | None) -> None:
+    def __init__(
+        self, attempt: Attempt, state: Callable[[], State], restored: Restored, overlaps: bool | None
+    ) -> None:
         context, given = attempt.context, attempt.assignment
         self._attempt, self._state, self._control = attempt, state, attempt.control
         self._timeout, first = context.job.cluster.wait_seconds, state()
@@ -133,7 +135,9 @@ class Saves:
             return {}
         now = time.time()
         ages = {"cluster/checkpoint_age_sec": max(0, now - self._durable.committed.time)}
-        return ages | ({"cluster/snapshot_age_sec": now - self._snapshots.complete_time} if self._holders else {})
+        return ages | (
+            {"cluster/snapshot_age_sec": now - self._snapshots.complete_time} if self._holders else {}
+        )
 
     def status(self) -> dict[str, Any]:
         """Its fields of a `Status`."""

@@ -2,6 +2,7 @@
 
 import operator
 import random
+import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -33,7 +34,15 @@ def steps(total: int, /, **objects: Any) -> Iterator[int]:
     if not hasattr(total, "__index__") or operator.index(total) < 0:
         raise BadInput(f"forge_ray.steps takes the number of steps first, not {total!r:.60}.")
     if not objects:
-        raise BadInput("Name what forge_ray.steps should save, as in steps(1000, model=model, optimizer=optimizer).")
+        raise BadInput(
+            "Name what forge_ray.steps should save, as in steps(1000, model=model, optimizer=optimizer)."
+        )
+    submission = attempt.context.submission
+    if submission.run.is_local and not submission.folder.exists("submission.json"):
+        raise BadInput(
+            f"{socket.gethostname()} cannot see {submission.run}. All nodes must share storage_path: "
+            "use a shared volume, s3:// or gs://."
+        )
     loop = Steps(operator.index(total), StateDicts(objects, given.rank, given.world_size), overlaps=False)
     if given.snapshot and loop.restored.source == "start":
         raise ConnectionAbortedError("the snapshot was lost while it was being loaded")
@@ -49,7 +58,9 @@ class Steps:
         """With `overlaps`, the state is copied beside the next step, whose update must wait for that."""
         self._attempt = attempt = current_attempt()
         if attempt.uses_steps:
-            raise BadInput("A training function can call forge_ray.steps only once. Loop over all its steps there.")
+            raise BadInput(
+                "A training function can call forge_ray.steps only once. Loop over all its steps there."
+            )
         with attempt.progress.during(Phase.STARTING):
             self.restored = self._restore(state)
             self._saves = Saves(attempt, state.state, self.restored, overlaps)
@@ -60,7 +71,7 @@ class Steps:
         attempt.begin_steps(self._saves, on_return=lambda: self._on_break())
 
     def over(self, numbers: Iterable[int], finish: Callable[[], None]) -> Iterator[int]:
-        """The body may leave its step queued on the device. `finish` completes it before anything is saved."""
+        """The body may leave its step queued on the device. `finish` completes it before a save."""
         saves, progress = self._saves, self._attempt.progress
         saves.catch_up(self.restored.step)
         for step in numbers:
@@ -123,8 +134,12 @@ class Steps:
             source = given.stores.source(given.snapshot, given.node_by_rank[given.rank])
             snapshot = (given.snapshot.generation.step, source)
         run = replace(attempt.context.submission.run, retry_seconds=STORAGE_RETRY_SECONDS)
-        restored = restore(state.load, run, snapshot, attempt.event, rank=given.rank, gather=attempt.control.gather)
-        if (entry := restored.entry) and attempt.control.on_any_rank(given.rank == 0 and entry.folder.exists(UNJOURNALED)):
+        restored = restore(
+            state.load, run, snapshot, attempt.event, rank=given.rank, gather=attempt.control.gather
+        )
+        if (entry := restored.entry) and attempt.control.on_any_rank(
+            given.rank == 0 and entry.folder.exists(UNJOURNALED)
+        ):
             attempt.reporter().replay(entry.folder.read(UNJOURNALED), restored.step)
         return restored
 

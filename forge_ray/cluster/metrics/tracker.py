@@ -9,7 +9,7 @@ from typing import Any
 import ray
 import torch
 
-from forge_ray.cluster.hub import Hub
+from forge_ray.cluster.metrics.hub import Hub
 from forge_ray.metrics.reports import Worker
 from forge_ray.metrics.worker.peaks import Peak, device_name, device_peak
 from forge_ray.metrics.worker.reporter import Reporter

@@ -2,12 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from forge_ray.config import Job
 from forge_ray.data.batch import Batch
 from forge_ray.data.stream import Stream
-from forge_ray.elastic.worker.progress import Phase, Progress
+from forge_ray.elastic.status import Phase
+from forge_ray.elastic.worker.attempt import Attempt
+from forge_ray.elastic.worker.steps import Steps
 from forge_ray.errors import ForgeError
 from forge_ray.train.engine import PendingStep, StepResult
 from forge_ray.train.spikes import ways_out
@@ -16,43 +18,27 @@ MAX_SKIPPED_IN_A_ROW = 5
 
 
 class StepLog:
-    def __init__(
-        self,
-        job: Job,
-        stream: Stream,
-        *,
-        report: Callable[..., None],
-        event: Callable[..., None],
-        progress: Progress,
-        check_not_aborted: Callable[[], None],
-    ) -> None:
-        self._job, self._stream, self._report, self._event = job, stream, report, event
-        self._progress, self._check_not_aborted = progress, check_not_aborted
+    def __init__(self, job: Job, stream: Stream, attempt: Attempt, steps: Steps) -> None:
+        self._job, self._stream, self._steps = job, stream, steps
+        self._progress, self._event, self._report = attempt.progress, attempt.event, attempt.reporter().step
         self._started = time.time()
         self._data_waits: deque[float] = deque()
         self._skipped: list[int] = []
-        self.checkpoint_sec = 0.0
 
-    def timed(self, batches: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
-        remaining = iter(batches)
-        while True:
-            asked = time.perf_counter()
-            with self._progress.during(Phase.READING):
-                item = next(remaining, None)
-            if item is None:
-                return
-            self._data_waits.append(time.perf_counter() - asked)
-            yield item
+    def wait_for_batch(self, batches: Iterator[Batch]) -> Batch:
+        asked = time.perf_counter()
+        with self._progress.during(Phase.READING):
+            batch = next(batches)
+        self._data_waits.append(time.perf_counter() - asked)
+        return batch
 
-    def record(
-        self, pending: PendingStep, evaluate: Callable[[], dict[str, float]] | None = None
-    ) -> StepResult:
+    def record(self, pending: PendingStep, evaluate: Callable[[], dict[str, float]] | None = None) -> None:
         result = pending.wait()
         extra = result.extra | self._by_dataset(result)
         if evaluate:
             with self._progress.during(Phase.EVALUATING):
                 extra |= evaluate()
-        self._check_not_aborted()
+        extra |= self._steps.step_ended(result.step, self._started, result.ended)
         self._report(
             result.step,
             tokens=result.tokens,
@@ -65,18 +51,14 @@ class StepLog:
             ended=result.ended,
             compute_sec=result.compute_sec,
             data_loading_sec=self._data_waits.popleft(),
-            checkpoint_sec=self.checkpoint_sec + result.held_sec,
+            checkpoint_sec=self._steps.take_save_seconds() + result.copy_wait_sec,
             extra=extra,
         )
-        self._progress.finished(result.step, self._started, result.ended)
-        if result.compute_sec and result.tokens:
-            self._progress.compute_per_token.append(result.compute_sec / result.tokens)
-        self._started, self.checkpoint_sec = result.ended, 0.0
+        self._started = result.ended
         if result.skipped:
             self._note_skipped(result.step)
         else:
             self._skipped.clear()
-        return result
 
     def _by_dataset(self, result: StepResult) -> dict[str, float]:
         trained = self._stream.tokens_trained(result.step)

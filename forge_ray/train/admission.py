@@ -2,75 +2,76 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from forge_ray.config import Job
 from forge_ray.config.parse import Settings, to_assignment, updated
+from forge_ray.elastic.messages import Tier
+from forge_ray.elastic.status import HOPPER, Machine
 from forge_ray.errors import BadInput
+from forge_ray.imports import without_collecting
 from forge_ray.models.shape import parameter_count
+from forge_ray.runs import Submission
 from forge_ray.train.memory import USABLE_SHARE, choose_micro_batch, device_bytes
 
 GIB = 2**30
-AMPERE, HOPPER = 8, 9
 MOST_WORKERS_ADVISED = 1024
 # A weight and two optimizer moments, in float32.
 STATE_BYTES_PER_PARAMETER = 12
-# What lets a GPU worker leave a broken group at once and live on.
-CUDA_ENVIRONMENT = {
-    # Torch's watchdog would end the process at a peer's error,
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    # and first sleep for a minute, for a dump, with a lock that every collective needs.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1",
-    # NCCL makes all its links while it connects, which can be left, and none inside a step.
-    "NCCL_RUNTIME_CONNECT": "0",
-}
+FLOAT32 = Tier(
+    0,
+    why_left_out="a {gpu} has no bf16, and would hold the other GPUs to float32. "
+    "To use all of them, start a run with train.dtype=float32.",
+)
+BF16 = Tier(
+    1,
+    why_idle="GPUs with bf16 stay idle until there are cluster.min_workers of them. "
+    "To use them together with the older ones, start a run with train.dtype=float32.",
+)
 
 
-@dataclass(frozen=True)
-class Machine:
-    node_id: str
-    host: str
-    address: str
-    pid: int
-    unseen_paths: list[str] = field(default_factory=list)
-    gpu_name: str | None = None
-    gpu_uuid: str | None = None
-    gpu_bytes: int = 0
-    gpu_generation: int = AMPERE  # the major number of its compute capability
-    gpu_problem: str | None = None  # why torch cannot use the GPU
+class Admission:
+    """Fits the job to each worker as it arrives."""
 
-    @property
-    def device(self) -> str:
-        """What a fault is counted against."""
-        return self.gpu_uuid or self.node_id
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._fitted: dict[int, Job] = {}  # by tier
 
-    @property
-    def workspace_bytes(self) -> int:
-        """What torch gives cuBLAS, for the forward and for the backward pass."""
-        return 2 * (32 if self.gpu_generation >= HOPPER else 8) * 2**20
+    def tier(self, machine: Machine) -> Tier:
+        """A group has one dtype. Left open, it is bf16, or float32 while the run has only GPUs without."""
+        if not machine.gpu_name or self._job.train.dtype != "auto":
+            return Tier()
+        if machine.has_bf16:
+            return BF16
+        return FLOAT32._replace(why_left_out=FLOAT32.why_left_out.format(gpu=machine.gpu_name))
 
-    @property
-    def lacks_bf16(self) -> bool:
-        return self.gpu_generation < AMPERE
+    def admit(self, machine: Machine, neighbours: int) -> Callable[[Submission, Any], Any]:
+        """Its warm-up. The first of a tier fixes the micro-batch, so that no later group compiles again."""
+        level = self.tier(machine).level
+        self._fitted[level] = self.check(machine, neighbours, self._fitted.get(level))
+        return partial(_warm_up, self._fitted[level])
 
-    @property
-    def has_bf16(self) -> bool:
-        return self.gpu_name is not None and not self.lacks_bf16
+    def check(self, machine: Machine, neighbours: int, job: Job | None = None) -> Job:
+        """`neighbours` is how many workers its node has room for."""
+        ranks_per_node = max(1, min(self._job.cluster.min_workers, neighbours))
+        return fitted(job or self._job, machine, machine.resources.get("memory", 0), ranks_per_node)
 
-    def is_named_in(self, names: list[str]) -> bool:
-        return self.node_is_named_in(names) or self.gpu_uuid in names
 
-    def node_is_named_in(self, names: list[str]) -> bool:
-        return (
-            self.host in names
-            or self.address in names
-            or any(len(name) >= 8 and self.node_id.startswith(name) for name in names)
-        )
+# These two run on workers. They import there, so that the driver needs no FSDP.
 
-    def __str__(self) -> str:
-        parts = [f"node {self.node_id[:8]}", self.gpu_uuid, f"pid {self.pid}"]
-        return f"{self.host} ({', '.join(filter(None, parts))})"
+
+def _warm_up(job: Job, submission: Submission, device: Any) -> Any:
+    with without_collecting():
+        from forge_ray.train.loop import prepare
+    return prepare(job, submission, device)
+
+
+def train_on_worker() -> None:
+    """The TorchTrainer's training function."""
+    from forge_ray.train.loop import train
+
+    train()
 
 
 def state_bytes(job: Job) -> int:
@@ -82,6 +83,11 @@ def staging_bytes(job: Job, world_size: int) -> int:
     return (1 + job.checkpoint.snapshots) * state_bytes(job) // world_size
 
 
+def workspace_bytes(machine: Machine) -> int:
+    """What torch gives cuBLAS, for the forward and for the backward pass."""
+    return 2 * (32 if machine.gpu_generation >= HOPPER else 8) * 2**20
+
+
 def fitted(job: Job, machine: Machine, host_bytes: float, ranks_per_node: int) -> Job:
     """The job with its micro-batch and a GPU's dtype. A rank holds the most at `min_workers`."""
     if machine.unseen_paths:
@@ -89,8 +95,7 @@ def fitted(job: Job, machine: Machine, host_bytes: float, ranks_per_node: int) -
             f"{machine.host} cannot see {machine.unseen_paths[0]}. All nodes must share run.storage and "
             "data.path: use a shared volume, s3:// or gs://."
         )
-    if machine.gpu_problem:
-        raise BadInput(f"{machine.host} cannot use its GPU. {machine.gpu_problem}")
+    machine.require_gpu_to_work()
     if machine.lacks_bf16 and job.train.dtype == "bfloat16":
         raise BadInput(f"train.dtype: the {machine.gpu_name} on {machine.host} has no bf16. Set it to auto.")
     if machine.gpu_name and job.train.dtype == "auto":
@@ -99,7 +104,7 @@ def fitted(job: Job, machine: Machine, host_bytes: float, ranks_per_node: int) -
     have = machine.gpu_bytes or host_bytes / ranks_per_node
 
     def beside_the_model(job: Job) -> int:
-        return machine.workspace_bytes if machine.gpu_name else staging_bytes(job, job.cluster.min_workers)
+        return workspace_bytes(machine) if machine.gpu_name else staging_bytes(job, job.cluster.min_workers)
 
     def need(job: Job) -> int:
         workers = job.cluster.min_workers

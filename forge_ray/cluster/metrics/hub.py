@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forge_ray import runs
-from forge_ray.cluster.gauges import Gauges
+from forge_ray.cluster.metrics.gauges import Gauges
 from forge_ray.metrics.lines import event_line
 from forge_ray.metrics.reports import Batch, Event, Receipt, make_event, send_interval
 from forge_ray.metrics.trackers.process import TrackerProcess

@@ -11,13 +11,14 @@ from pydantic import ValidationError
 
 from forge_ray import runs
 from forge_ray.cluster.connect import connected
+from forge_ray.cluster.submission import submit_own_loop
 from forge_ray.config import Job, Metrics, Run
 from forge_ray.config.parse import explain
-from forge_ray.metrics.secrets import plain_json, redact
-from forge_ray.storage import Folder, absolute
+from forge_ray.metrics.secrets import redact
+from forge_ray.storage import absolute
 
 if TYPE_CHECKING:
-    from forge_ray.cluster.hub import Hub
+    from forge_ray.cluster.metrics.hub import Hub
 
 CLOSE_SECONDS = 20
 TERMINATED_CLOSE_SECONDS = 2  # `ray job stop` kills after 3
@@ -41,13 +42,10 @@ def watch(
         job = Job(run=Run(name=name, storage=absolute(storage)), metrics=metrics or Metrics())
     except ValidationError as error:
         raise explain(error) from None
-    own = {"steps": steps, "config": plain_json(dict(config or {}))}
     with connected():
-        from forge_ray.cluster.hub import Hub
+        from forge_ray.cluster.metrics.hub import Hub
 
-        submission = runs.submit(
-            Folder(job.run_uri), {"config": job.model_dump(mode="json"), "own_loop": own}
-        )
+        submission = submit_own_loop(job, steps, config)
         with submission.renewing(), _exiting_on_sigterm():
             hub = Hub.start(submission)
             hub.event("start", f"watching {submission.run}")

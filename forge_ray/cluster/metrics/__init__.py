@@ -1,0 +1,1 @@
+"""The metrics hub as a Ray actor, and what reaches it."""

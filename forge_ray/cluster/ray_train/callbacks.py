@@ -1,0 +1,56 @@
+"""Which of a TorchTrainer's own callbacks and settings apply to workers that outlive their groups."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ray._private.worker import global_worker
+from ray.train.backend import BackendConfig
+from ray.train.v2._internal.callbacks.accelerators import AcceleratorSetupCallback
+from ray.train.v2._internal.callbacks.backend_setup import BackendSetupCallback
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.callbacks.state_manager import StateManagerCallback
+from ray.train.v2._internal.callbacks.working_dir_setup import WorkingDirectorySetupCallback
+from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.worker_group import WorkerGroup
+from ray.train.v2._internal.util import ObjectRefWrapper
+
+share = ObjectRefWrapper
+
+
+@dataclass
+class OwnBackend(BackendConfig):
+    """For our own trainer. A TorchConfig would make Ray Train's controller import torch."""
+
+    backend: str
+
+
+class _NoDatasets(WorkerGroupCallback):
+    """Ray would start an actor for each group even so."""
+
+    def before_init_train_context(self, workers: list) -> dict[str, list]:
+        return {"dataset_shard_provider": [self] * len(workers)}
+
+    def get_dataset_shard(self, dataset: Any) -> None:
+        raise KeyError(f"There is no dataset {dataset.dataset_name!r}. Pass it in the trainer's `datasets`.")
+
+
+def adapt(callbacks: list, datasets: dict, *, is_users: bool) -> list:
+    # Workers choose their devices and join their process groups themselves, in a way that can be left.
+    dropped: tuple[type, ...] = (
+        AcceleratorSetupCallback,
+        BackendSetupCallback,
+        PlacementGroupCleanerCallback,
+    )
+    dropped += () if datasets else (DatasetsCallback,)
+    dropped += () if is_users else (WorkingDirectorySetupCallback,)
+    kept = [each for each in callbacks if not isinstance(each, dropped)]
+    # Only the dashboard serves the state API, so without one its actor would be started in vain.
+    if "RAY_TRAIN_ENABLE_STATE_TRACKING" not in os.environ and global_worker.node.webui_url:
+        kept.append(StateManagerCallback(datasets=datasets))
+    return kept if datasets else [*kept, _NoDatasets()]
+
+
+def worker_environment(run_config: Any) -> dict[str, Any]:
+    return WorkerGroup._get_worker_runtime_env(run_config.worker_runtime_env)
