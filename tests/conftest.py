@@ -8,6 +8,7 @@ START_RAY = (
     "tests/commands/test_train.py",
     "tests/commands/test_walkthrough.py",
     "tests/data/test_s3.py",
+    "tests/hosts/",
     "tests/k8s/test_cpu_overlay.py",
     "tests/test_install.py",
     "tests/test_life_in_a_bucket.py",
