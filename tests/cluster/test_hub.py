@@ -69,7 +69,7 @@ def test_the_alerts_pass_their_tests():
 
 
 def test_a_users_own_torch_trainer_is_watched(cluster, tmp_path):
-    script = (CHECKOUT / "jobs/own_loop.py").read_text()
+    script = (CHECKOUT / "tests/support/watched_loop.py").read_text()
     settings = f"storage={str(tmp_path)!r}, metrics=forge_ray.config.Metrics(enable_mlflow=False), steps="
     script = script.replace("import forge_ray", "import forge_ray.config").replace("steps=", settings)
     script = script.replace(
