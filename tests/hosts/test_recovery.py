@@ -104,14 +104,16 @@ def stop_and_check_history(job):
 
 class TestNetworkAndHostFaults:
     @pytest.fixture(scope="class")
-    def network(self, tmp_path_factory):
+    @classmethod
+    def network(cls, tmp_path_factory):
         with Network(tmp_path_factory.mktemp("network")) as network:
             network.add_host()
             network.add_host()
             yield network
 
     @pytest.fixture(scope="class")
-    def job(self, network, tmp_path_factory):
+    @classmethod
+    def job(cls, network, tmp_path_factory):
         with start_on(
             network, tmp_path_factory.mktemp("runs"), "optimizer.lr=3e-4", "data.seq_len=32"
         ) as job:
@@ -248,28 +250,28 @@ def plant_garbage(folder):
     """The settings of a run, and the step at which it first meets garbage, once its loss has settled."""
     draw = random.Random(0)
     texts = [" ".join(draw.choices(["alpha", "beta", "gamma", "delta"], k=60)) for _ in range(450)]
-    data = dataset_of(folder, "text", [*texts, "".join(draw.choices("#$%&*0123456789", k=100))])
-    for seed in range(200):
+    data = dataset_of(folder, "text", [*texts, "".join(draw.choices("#$%&*0123456789", k=50))])
+    for seed in range(1000):
         stream = Stream(Job(run=Run(seed=seed), data=Data(path=data)))
-        garbage = (
-            (step, ((ids > ord(" ")) & (ids < ord("a"))).sum())
-            for step in range(1, 90)
-            for ids in [stream.batch(step, range(8)).targets]
-        )
-        step, size = next((each for each in garbage if each[1]), (0, 0))
-        if step >= 70 and size >= 50:
+        for step in range(1, 120):
+            ids = stream.batch(step, range(8)).targets
+            if garbage := ((ids > ord(" ")) & (ids < ord("a"))).sum():
+                break
+        if step >= 100 and garbage >= 25:
             return [f"data.path={data}", f"run.seed={seed}", "optimizer.warmup_steps=5"], step
     raise AssertionError("no seed puts the garbage in a late step")
 
 
 class TestStorageFaults:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
+    @classmethod
+    def server(cls, tmp_path_factory):
         with s3_server(tmp_path_factory.mktemp("s3")) as server:
             yield server
 
     @pytest.fixture(scope="class")
-    def network(self, server, tmp_path_factory):
+    @classmethod
+    def network(cls, server, tmp_path_factory):
         with Network(
             tmp_path_factory.mktemp("network"), AWS_ENDPOINT_URL=f"http://{BRIDGE}:{S3_PORT}"
         ) as network:
@@ -278,17 +280,20 @@ class TestStorageFaults:
             yield network
 
     @pytest.fixture(scope="class")
-    def storage(self, server, network):
+    @classmethod
+    def storage(cls, server, network):
         storage = Storage(server, network.listen(S3_PORT))
         with contextlib.closing(storage.relay):
             yield storage
 
     @pytest.fixture(scope="class")
-    def garbage(self, tmp_path_factory):
+    @classmethod
+    def garbage(cls, tmp_path_factory):
         return plant_garbage(tmp_path_factory.mktemp("data"))
 
     @pytest.fixture(scope="class")
-    def job(self, network, storage, garbage, tmp_path_factory):
+    @classmethod
+    def job(cls, network, storage, garbage, tmp_path_factory):
         folder = tmp_path_factory.mktemp("logs")
         settings = [*garbage[0], "cluster.min_workers=4", "metrics.log_interval=1"]
         with start_on(network, folder, *settings, f"run.storage={storage.uri}") as job:
