@@ -61,7 +61,7 @@ class EventLog:
 
     def group_began(self, group: Group) -> None:
         """When it has made its first step."""
-        first = group.statuses[0]
+        first = group.first
         assert first.restored
         assert first.first_step_began is not None
         self._next_reminder = QUIET_WAIT_SECONDS
@@ -97,7 +97,7 @@ class EventLog:
     def drain(self, group: Group, node: Node) -> None:
         if ("drain", node.id) not in self._told:
             ranks = [rank for rank, worker in enumerate(group.workers) if worker.node is node]
-            when = "the next step" if group.statuses[0].uses_steps else "its next checkpoint"
+            when = "the next step" if group.first.uses_steps else "its next checkpoint"
             message = f"{group.workers[ranks[0]].machine} is being drained. The group resizes after {when}."
             self.say(
                 "fault",

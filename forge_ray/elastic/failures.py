@@ -79,12 +79,10 @@ class FailurePolicy:
         if has_outside_cause:
             return Verdict([])
         self._open_budget(group, story, now).crashes += 1
-        failed_alone = len({machines[rank].node_id for rank in crashed}) == 1 and len(group.lost) < len(
-            machines
-        )
-        blamed = {machines[rank].device: (machines[rank], what) for rank, what in crashed.items()}
         suspect = machines[min(crashed)] if crashed else None
-        return self._spend(list(blamed.values()) if failed_alone else [], suspect, usable)
+        failed_alone = len({machines[rank].device for rank in crashed}) == 1 and len(crashed) < len(machines)
+        blamed = [(suspect, crashed[min(crashed)])] if suspect and failed_alone else []
+        return self._spend(blamed, suspect, usable)
 
     def _open_budget(self, group: Group, cause: str, now: float) -> RetryBudget:
         self._budget = self._budget or RetryBudget(group.step + 1, cause, now)

@@ -4,15 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
+from forge_ray.elastic.liveness import Liveness, Node, Outbox
 from forge_ray.elastic.messages import LinksProbed, ProbeLinks
 
 PROBE_SECONDS = 5.0
+# While a group trains beside a broken link, to see whether it has been mended.
+REPROBE_SECONDS = 30.0
 # Beyond this many kinds of node with broken links, the worst are dropped without a search.
 MOST_SEARCHED = 14
 
 
 class Links:
-    def __init__(self) -> None:
+    def __init__(self, liveness: Liveness, outbox: Outbox) -> None:
+        self._liveness, self._outbox = liveness, outbox
         self.probed_since = -math.inf  # when the last finished probe began
         self._probe = 0
         self._began: float | None = None
@@ -32,31 +36,36 @@ class Links:
         """While some links are broken, a new node's must be probed first."""
         return self.are_broken and node not in self._kind_of
 
-    def can_talk(self, one: str, other: str) -> bool:
-        return self._kind_of.get(other) not in self._conflicts.get(self._kind_of.get(one, -1), ())
-
-    def all_reach(self, nodes: Collection[str], others: Collection[str]) -> set[str]:
+    def reached_by(self, nodes: Collection[Node], others: list[Node]) -> list[Node]:
         """Those of `others` that all of `nodes` can talk to."""
-        kinds = {self._kind_of.get(node, -1) for node in nodes}
+        kinds = {self._kind_of.get(node.id, -1) for node in nodes}
         barred = {other for kind in kinds for other in self._conflicts.get(kind, ())}
-        return {node for node in others if self._kind_of.get(node) not in barred}
+        return [node for node in others if self._kind_of.get(node.id) not in barred]
 
-    def probe(self, nodes: list[str], now: float, *, unless_within: float) -> list[ProbeLinks]:
-        if self._began is not None or now - self._ended < unless_within:
-            return []
-        self._probe += 1
-        self._began, self._asked, self._answers = now, set(nodes), {}
-        return [ProbeLinks(self._probe, nodes)]
+    def broken_among(self, nodes: list[Node]) -> tuple[Node, Node] | None:
+        """Two of them that cannot talk."""
+        one_of_each = {self._kind_of.get(node.id, -1): node for node in reversed(nodes)}
+        for kind, node in reversed(one_of_each.items()):
+            for other in sorted(self._conflicts.get(kind, set()) & one_of_each.keys()):
+                return node, one_of_each[other]
+        return None
+
+    def probe(self, *, unless_within: float) -> None:
+        liveness = self._liveness
+        if self._began is None and liveness.now - self._ended >= unless_within:
+            nodes = [node.id for node in liveness.answering_stores() if not liveness.is_late(node)]
+            self._probe += 1
+            self._began, self._asked, self._answers = liveness.now, set(nodes), {}
+            self._outbox.send(ProbeLinks(self._probe, nodes))
 
     def hear(self, event: LinksProbed) -> None:
         if event.probe == self._probe and self._began is not None:
             self._answers[event.node] = event.unreachable
 
-    def conclude(self, now: float) -> None:
+    def conclude(self) -> None:
         """A node that has not answered is left to the test for silence."""
-        if self._began is None or (
-            len(self._answers) < len(self._asked) and now - self._began < PROBE_SECONDS
-        ):
+        now, have_all_answered = self._liveness.now, len(self._answers) >= len(self._asked)
+        if self._began is None or (not have_all_answered and now - self._began < PROBE_SECONDS):
             return
         self.probed_since, self._began, self._ended = self._began, None, now
         findings = {unreachable: number for number, unreachable in enumerate(set(self._answers.values()))}

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 
 from forge_ray.checkpoint.snapshot_store import Inventory
-from forge_ray.elastic.messages import NodeHeard, NodeUnreachable, Tier, WorkerHeard
+from forge_ray.elastic.messages import Action, NodeHeard, NodeUnreachable, Tier, WorkerHeard
 from forge_ray.elastic.status import Machine, Status
 
 HEARTBEAT_SECONDS = 0.5
@@ -16,7 +16,6 @@ HEARTBEAT_SECONDS = 0.5
 LATE_SECONDS = 2.0
 # A node that still takes connections may only be busy.
 PAUSED_SECONDS = 7.0
-FROZEN_SECONDS = 5.0
 # The longest wait for a silent node that the run cannot do without. Ray gives a node up at about this time.
 SILENCE_LIMIT_SECONDS = 60.0
 
@@ -26,6 +25,9 @@ class Node:
     id: str
     arrived: float
     heard: float  # from any of its processes
+    store_asked: float  # to start
+    workers: list["Worker"] = field(default_factory=list)
+    settled: float = -math.inf  # by when all its connections are awake again, after it was last late
     store_heard: float = -math.inf
     inventory: Inventory = field(default_factory=dict)
     fenced: int = 0
@@ -40,7 +42,9 @@ class Worker:
     machine: Machine
     tier: Tier
     node: Node
+    arrived: float
     heard: float
+    back: float = -math.inf  # when it was last heard after being late
     status: Status = field(default_factory=Status)
     is_gone: bool = False
 
@@ -66,6 +70,7 @@ class Liveness:
         self.nodes: dict[str, Node] = {}
         self.now = now
         self._head_node = head_node
+        self._numbers: set[int] = set()
         self._heard_from_afar = now
         self._outage_ended = -math.inf
         self._excused_until = -math.inf
@@ -77,14 +82,17 @@ class Liveness:
 
     def add_worker(self, number: int, machine: Machine, tier: Tier) -> Worker:
         if machine.node_id not in self.nodes:
-            self.nodes[machine.node_id] = Node(machine.node_id, self.now, self.now)
+            self.nodes[machine.node_id] = Node(machine.node_id, self.now, self.now, self.now)
         self._hear(node := self.nodes[machine.node_id])
-        self.workers[number] = Worker(number, machine, tier, node, self.now)
-        return self.workers[number]
+        self.workers[number] = worker = Worker(number, machine, tier, node, self.now, self.now)
+        node.workers.append(worker)
+        self._numbers.add(number)
+        return worker
 
     def remove_worker(self, worker: Worker) -> None:
         worker.is_gone = True
-        self.workers.pop(worker.id, None)
+        worker.node.workers.remove(worker)
+        del self.workers[worker.id]
 
     def remove_node(self, node: Node, *, has_died: bool) -> None:
         node.is_dead = has_died
@@ -92,10 +100,12 @@ class Liveness:
 
     def forget_store(self, node: Node) -> None:
         node.inventory, node.fenced, node.stopped_since = {}, 0, {}
-        node.store_heard, node.arrived = -math.inf, self.now
+        node.store_heard, node.store_asked = -math.inf, self.now
 
     def worker_heard(self, event: WorkerHeard) -> None:
         if worker := self.workers.get(event.worker):
+            if self.now - worker.heard > LATE_SECONDS:
+                worker.back = self.now
             worker.status, worker.heard = event.status, self.now
             self._hear(worker.node)
 
@@ -118,7 +128,20 @@ class Liveness:
         return node.is_unreachable or self.silence(node.heard) > PAUSED_SECONDS
 
     def store_is_silent(self, node: Node) -> bool:
-        return node.is_unreachable or self.silence(max(node.store_heard, node.arrived)) > PAUSED_SECONDS
+        return node.is_unreachable or self.silence(max(node.store_heard, node.store_asked)) > PAUSED_SECONDS
+
+    def store_is_hung(self, node: Node) -> bool:
+        return self._is_alone_in_silence(node, max(node.store_heard, node.store_asked))
+
+    def is_mute(self, worker: Worker) -> bool:
+        """A warm-up may hold the interpreter lock for long."""
+        return self._is_alone_in_silence(worker.node, worker.heard + SILENCE_LIMIT_SECONDS)
+
+    def answering_stores(self) -> list[Node]:
+        return [node for node in self.nodes.values() if not self.store_is_silent(node)]
+
+    def has_known(self, number: int) -> bool:
+        return number in self._numbers
 
     def answers(self, worker: Worker) -> bool:
         return self.now - worker.heard <= LATE_SECONDS and not worker.is_stopped
@@ -127,7 +150,13 @@ class Liveness:
         """Without the time for which the head's own link is to blame."""
         return max(0, self.now - max(last_heard, self._excused_until))
 
+    def _is_alone_in_silence(self, node: Node, last_heard: float) -> bool:
+        """Whether one process has said nothing for long, while its node was in reach."""
+        return self.silence(max(last_heard, node.settled)) > SILENCE_LIMIT_SECONDS and not self.is_late(node)
+
     def _hear(self, node: Node) -> None:
+        if (gap := self.now - node.heard) > LATE_SECONDS:
+            node.settled = max(node.settled, self.now + min(gap, SILENCE_LIMIT_SECONDS))
         node.heard, node.is_unreachable = self.now, False
         if node.id != self._head_node:
             if (gap := self.now - self._heard_from_afar) > LATE_SECONDS:
@@ -137,6 +166,30 @@ class Liveness:
     def _end_outage(self, now: float, seconds: float) -> None:
         """All went silent together. TCP backs off, so a connection may need as long again to wake up."""
         self._outage_ended = now
-        self._excused_until = now + min(seconds, SILENCE_LIMIT_SECONDS / 2)
+        self._excused_until = max(self._excused_until, now + min(seconds, SILENCE_LIMIT_SECONDS / 2))
         for node in self.nodes.values():
             node.is_unreachable = False
+
+
+class Outbox:
+    """The actions of one step. A message to a worker or a node may be lost, so some are repeated."""
+
+    def __init__(self, liveness: Liveness) -> None:
+        self._liveness = liveness
+        self._actions: list[Action] = []
+        self._recent: dict[object, float] = {}  # when each was sent
+
+    def send(self, action: Action) -> None:
+        self._actions.append(action)
+
+    def repeat(self, action: Action, key: object = None) -> None:
+        """Call until it has had its effect. It is sent again once its answer is late."""
+        if (key := (type(action), key or action)) not in self._recent:
+            self._recent[key] = self._liveness.now
+            self.send(action)
+
+    def take(self) -> list[Action]:
+        now = self._liveness.now
+        self._recent = {key: sent for key, sent in self._recent.items() if now - sent < LATE_SECONDS}
+        actions, self._actions = self._actions, []
+        return actions

@@ -1,0 +1,223 @@
+"""What must hold in every schedule, judged by what really happened and never by the controller's state.
+
+progress    While storage is up and min_workers healthy devices can talk to each other and the head, a step is
+            made within the bound below, counted from the last fault's start or end. The run never ends unasked.
+size        Once the faults are over, the group grows to the largest set that can talk, up to max_workers.
+state       No group starts from less than a checkpoint that the head was told of, or a snapshot that is complete
+            on the stores that it hears. No store on a living node is ended while the newest state needs it.
+            Short pauses and blips cost at most one snapshot, and a blip nothing unless the head itself trains.
+one writer  Once a group has been started, an earlier one commits no step that it made afterwards, and cannot
+            change the stores that the new one loads from. No worker is in two groups.
+blame       A device has no more offences than it had faults of its own.
+quarantine  A device that crashes in every group, or is slow, is left out if min_workers can do without it.
+ending      A stop or a fatal end comes within the bound, and saves what is only in memory or says that it could not.
+"""
+
+from collections import Counter
+
+from forge_ray.checkpoint.snapshot_store import newest_complete
+from forge_ray.elastic import messages as m
+from forge_ray.elastic.controller import TooFewWorkers
+from forge_ray.elastic.failures import KeepsFailing
+from forge_ray.errors import Interrupted
+
+# The bound: a slow leaver or a failed join, a new worker and a save, and this many steps.
+USUAL_SECONDS, USUAL_STEPS = 50, 4
+# On top, after a node or link has gone silent or come back, and after a hang (or ten steps).
+SILENCE_SECONDS, HANG_SECONDS = 60, 30
+GROWTH_SECONDS = 150
+SLOW_SECONDS = 1000
+CRASHES_TO_QUARANTINE = 6
+
+
+class Violation(AssertionError):
+    def __init__(self, invariant, detail):
+        super().__init__(f"{invariant}: {detail}")
+        self.invariant = invariant
+
+
+def require(holds, invariant, detail):
+    if not holds:
+        raise Violation(invariant, detail)
+
+
+class Checks:
+    def __init__(self, world):
+        self.world, self.schedule = world, world.schedule
+        self.faults_to_come = self.furthest = self.told_step = self.ended_attempt = 0
+        self.flawed = None
+        self._usual = USUAL_SECONDS + USUAL_STEPS * self.schedule.step_seconds
+        if self.schedule.function == "plain":  # it leaves only at a checkpoint
+            self._usual += self.schedule.checkpoint_seconds
+        self._excused_until = self._progressed = self._disturbed = world.now
+        self._own_faults, self._quarantined = Counter(), set()
+        self._reasons_to_end, self._has_failed_to_save = set(), False
+        self._crashes_with_peers = self._safe_step = self._capacity = 0
+        self._is_capacity_stale = True
+
+    def disturbed(self, extra_seconds=0):
+        now = self._disturbed = self.world.now
+        self._excused_until = max(self._excused_until, now + extra_seconds)
+        self._is_capacity_stale = True
+
+    def excuse(self, seconds):
+        """For time that is the job's own."""
+        self._excused_until = max(self._excused_until, self.world.now) + seconds
+
+    def device_failed(self, worker):
+        self._own_faults[worker.device.name] += 1
+        self._is_capacity_stale = True
+        if worker.device.flaw == "crashes":
+            self._excused_until = max(self._excused_until, self.world.now)
+            has_peers = worker.run and any(not rank.device.flaw for rank in worker.run.ranks)
+            self._crashes_with_peers += bool(
+                has_peers and self._can_spare_flawed() and not self.faults_to_come
+            )
+            require(self._crashes_with_peers <= CRASHES_TO_QUARANTINE, "quarantine", "it is still used")
+
+    def must_end(self, reason):
+        self._reasons_to_end.add(reason)
+        self.disturbed(60 if self.schedule.function == "plain" else 0)
+
+    def capacity(self):
+        """The most healthy devices that can talk to each other and to the head."""
+        if self._is_capacity_stale:
+            self._is_capacity_stale = False
+            self._capacity = self.world.network.largest_set(
+                {
+                    host: sum(map(self._is_healthy, host.devices))
+                    for host in self.world.hosts.values()
+                    if host.dark_since is None and not host.is_draining
+                }
+            )
+        return self._capacity
+
+    def _is_healthy(self, device):
+        """Three faults of its own, or faults of three on its host, may rightly be held against it."""
+        faults = self._own_faults
+        failed = {each.name for each in device.host.devices if faults[each.name]} if faults else ()
+        return not device.flaw and faults[device.name] < 3 and len(failed) < 3
+
+    def _can_spare_flawed(self):
+        return self.capacity() >= self.schedule.min_workers
+
+    def look(self):
+        """At each heartbeat. Ends the schedule once all is well again, or nothing more can happen."""
+        world, now = self.world, self.world.now
+        is_enough = self.capacity() >= self.schedule.min_workers
+        if world.storage.outages or not (is_enough or self._reasons_to_end):
+            self._excused_until = max(self._excused_until, now)
+        if self._reasons_to_end:
+            return require(now <= self._excused_until + self._usual, "ending", "it does not come")
+        idle = now - max(self._progressed, self._excused_until)
+        require(idle <= self._usual, "progress", f"no step for {now - self._progressed:.0f} s")
+        if self.faults_to_come:
+            return None
+        if not is_enough:
+            return self._stop() if now - self._disturbed > 20 else None
+        if world.bug_step < float("inf"):
+            return require(now <= self._excused_until + 4 * self._usual, "ending", "a bug does not end it")
+        run, slow = world.runs[-1] if world.runs else None, self.flawed and self.flawed.flaw == "slow"
+        is_training = run and not run.closed and (run.last_step_ended or 0) > self._disturbed + 2
+        is_flawed = is_training and any(rank.device.flaw for rank in run.ranks) and len(run.ranks) > 1
+        best = min(self.capacity(), self.schedule.max_workers)
+        if is_training and not is_flawed and len(run.ranks) >= best and run.attempt > self.ended_attempt:
+            if self.schedule.seed % 3:
+                return self._stop()
+            world.last_step = min(world.last_step, run.step + 1)
+        late = now - self._excused_until - 2 * self._usual - GROWTH_SECONDS - (SLOW_SECONDS if slow else 0)
+        return require(
+            late <= 0, "quarantine" if is_flawed else "size", f"{best} healthy workers could train"
+        )
+
+    def _stop(self):
+        self.world.tell(m.Requested("stop"))
+        self.must_end("stop")
+
+    def joined(self, worker):
+        require(not worker.run, "one writer", f"worker {worker.id} is in two groups")
+
+    def stepped(self, run):
+        if run.replaced_at_step is None:
+            self._progressed, self.furthest = self.world.now, max(self.furthest, run.step)
+            if run.ranks[0].host.dark_since is None and all(host.dark_since is None for host in run.hosts):
+                self._safe_step = max([self._safe_step, *run.snapshot_steps[-3:-2]])
+
+    def committed(self, run, step):
+        is_own = run.replaced_at_step is None or step <= run.replaced_at_step
+        require(is_own, "one writer", f"attempt {run.attempt} was replaced, and committed step {step}")
+
+    def _newest(self, stores):
+        snapshot = newest_complete({store.host.id: store.inventory for store in stores})
+        return snapshot.generation.step if snapshot else 0
+
+    def _heard_stores(self):
+        stores, now = (host.store for host in self.world.hosts.values()), self.world.now
+        return [store for store in stores if store and store.is_heard(now) and now - store.last_heard < 2]
+
+    def group_starts(self, run):
+        world, schedule, snapshot = self.world, self.schedule, run.order.snapshot
+        step = snapshot.generation.step if snapshot else world.storage.step
+        heard = max(self._newest(self._heard_stores()), self.told_step)
+        require(step >= heard, "state", f"attempt {run.attempt} starts from step {step}, not {heard}")
+        if run.uses_steps and schedule.has_only("head_blip", "join") and not schedule.on_head:
+            require(step >= self.furthest or self._lost_a_node(), "state", "a blip cost steps")
+        if schedule.has_only("head_blip", "pause", "freeze_all", "join"):
+            require(step >= self._safe_step or self._lost_a_node(), "state", "silence cost snapshots")
+        for store in {
+            world.hosts[node].store for nodes in (snapshot.holders if snapshot else ()) for node in nodes
+        }:
+            is_safe = not store or not store.inventory or store.fenced >= run.attempt - 1
+            require(is_safe, "one writer", "the snapshot is on a store that is not fenced")
+        for earlier in world.runs[-1:]:
+            earlier.replaced_at_step = earlier.step
+        require(schedule.min_workers <= len(run.ranks) <= schedule.max_workers, "size", "out of bounds")
+
+    def _lost_a_node(self):
+        """Overlapping blips may add up to more than Ray bears."""
+        return any(host.is_given_up for host in self.world.hosts.values())
+
+    def store_ends(self, host):
+        if host.store and host.store.inventory and not (host.is_given_up or host.store.is_frozen):
+            hosts = [each for each in self.world.hosts.values() if each.store and not each.is_given_up]
+            with_it = self._newest(each.store for each in hosts)
+            without = max(
+                self._newest(each.store for each in hosts if each is not host), self.world.storage.step
+            )
+            require(without >= with_it, "state", f"step {with_it} was destroyed with the store of {host.id}")
+
+    def blamed(self, offences):
+        for device, count in Counter(offence["device"] for offence in offences).items():
+            is_slow = self.flawed and self.flawed.flaw == "slow" and self.flawed.name == device
+            require(is_slow or count <= self._own_faults[device], "blame", f"{device} {offences[-1]['what']}")
+
+    def logged(self, log):
+        if log.kind == "fault" and self.schedule.has_only("join"):
+            raise Violation("progress", f"a healthy group was broken: {log.message}")
+
+    def save_ended(self, error):
+        self._has_failed_to_save = bool(error)
+
+    def finished(self, ending):
+        world = self.world
+        if ending == "finished":
+            return require(world.storage.step >= world.last_step, "ending", "it has not finished")
+        in_memory = self._newest(self._heard_stores())
+        is_orderly = ending == "stopped" or isinstance(ending, Interrupted)
+        is_saved = world.storage.step >= in_memory
+        require(
+            is_saved or (self._has_failed_to_save and not is_orderly), "ending", f"{in_memory} is not saved"
+        )
+        if isinstance(ending, KeepsFailing):
+            is_hopeless = self.flawed and (not self._can_spare_flawed() or self._is_flawed_alone())
+            is_asked = world.bug_step < float("inf") or is_hopeless
+        elif isinstance(ending, TooFewWorkers):
+            is_asked = self.capacity() < self.schedule.min_workers
+        else:
+            is_asked = False
+        return require(is_asked or self._reasons_to_end, "progress", f"the run ended unasked: {ending}")
+
+    def _is_flawed_alone(self):
+        """With no peer and no room for one, a bad device looks like a bug."""
+        ranks = self.world.runs[-1].ranks
+        return len(ranks) == self.schedule.max_workers and all(rank.device.flaw for rank in ranks)
