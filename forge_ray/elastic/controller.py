@@ -82,7 +82,7 @@ class Controller:
                 self._form()
             if self._ending:
                 self._finish(self._ending)
-        self._abort_leftovers()
+        self._members.abort_leftovers(self._last.attempt if self._last else 0)
         if self._links.are_broken:
             has_spare_time = self._group and not self._members.has_unprobed_node()
             self._links.probe(unless_within=REPROBE_SECONDS if has_spare_time else PROBE_SECONDS)
@@ -137,7 +137,7 @@ class Controller:
             self._wind_up(group)
 
     def _follow_progress(self, group: Group) -> None:
-        for machine, what in self._failures.note_progress(group.step):
+        for machine, what in self._failures.note_progress(group):
             self._members.blame(machine, what)
         if group.has_stepped and self._announced < group.attempt:
             self._announced = group.attempt
@@ -149,7 +149,7 @@ class Controller:
     def _look_after_members(self, group: Group, wanted: list[Worker]) -> None:
         # Starting a replacement any sooner would only slow the regroup down.
         if group.has_stepped or group.silent_nodes() or self._liveness.now - group.formed > GATHER_SECONDS:
-            self._members.recruit(wanted, group.ranked)
+            self._members.recruit(wanted, group.ranked, self._failures.suspect)
             self._members.release_nodes(lambda node: self._recovery.needs(node, group))
             self._members.end_trials(group.workers)
 
@@ -272,7 +272,7 @@ class Controller:
         workers = self._scale_up.pick_group(wanted)
         if workers and recovery.prepare_start(workers, last):
             return self._start(workers)
-        members.recruit(wanted, ())
+        members.recruit(wanted, (), self._failures.suspect)
         members.release_nodes(lambda node: recovery.needs(node, None))
         return None if workers else self._wait_for_workers(wanted)
 
@@ -315,16 +315,6 @@ class Controller:
         self._is_finished = True
         return self._outbox.send(m.Finish(ending))
 
-    # At any time.
-
     def _end_with(self, ending: Ending) -> None:
         if not self._ending:
             self._ending, self._ending_since = ending, self._liveness.now
-
-    def _abort_leftovers(self) -> None:
-        """Workers that were silent when their group ended."""
-        ended = self._last.attempt if self._last else 0
-        for worker in self._liveness.workers.values():
-            is_inside = 0 < worker.status.attempt <= ended and not worker.status.outcome
-            if is_inside and self._liveness.answers(worker):
-                self._outbox.repeat(m.Abort(worker.id, ended))

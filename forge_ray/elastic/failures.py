@@ -1,9 +1,11 @@
 """The failure policy: what a broken attempt means, who is to blame, and when to stop trying."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forge_ray.elastic.group import Group
+from forge_ray.elastic.health import STRIKES
 from forge_ray.elastic.messages import Settings
 from forge_ray.elastic.status import Machine
 from forge_ray.errors import ForgeError
@@ -31,6 +33,7 @@ class RetryBudget:
     began: float
     errors: int = 0
     crashes: int = 0
+    lone_crashes: Counter[str] = field(default_factory=Counter)  # by device, with no peer to compare it to
 
 
 class FailurePolicy:
@@ -39,13 +42,14 @@ class FailurePolicy:
         self._budget: RetryBudget | None = None
         self.suspect: Machine | None = None  # left out until the barrier is passed
 
-    def note_progress(self, step: int) -> list[tuple[Machine, str]]:
+    def note_progress(self, group: Group) -> list[tuple[Machine, str]]:
         """Who is to blame, now that the run has got past its trouble."""
         # Results are read one step late, so a fault in step k can strike when k - 2 is the last known.
-        if not self._budget or step <= self._budget.barrier + 1:
+        if not self._budget or group.step <= self._budget.barrier + 1:
             return []
         suspect, self._budget, self.suspect = self.suspect, None, None
-        return [(suspect, "failed where others did not")] if suspect else []
+        was_left_out = suspect and all(each.machine.device != suspect.device for each in group.workers)
+        return [(suspect, "failed where others did not")] if suspect and was_left_out else []
 
     def judge(
         self,
@@ -78,11 +82,17 @@ class FailurePolicy:
             return self._spend([], None if rank is None else machines[rank], usable)
         if has_outside_cause:
             return Verdict([])
-        self._open_budget(group, story, now).crashes += 1
-        suspect = machines[min(crashed)] if crashed else None
-        failed_alone = len({machines[rank].device for rank in crashed}) == 1 and len(crashed) < len(machines)
-        blamed = [(suspect, crashed[min(crashed)])] if suspect and failed_alone else []
-        return self._spend(blamed, suspect, usable)
+        budget = self._open_budget(group, story, now)
+        budget.crashes += 1
+        culprit = machines[min(crashed)] if crashed else None
+        if not culprit or any(machines[rank].device != culprit.device for rank in crashed):
+            return self._spend([], culprit, usable)
+        if len(crashed) < len(machines):
+            return self._spend([(culprit, crashed[min(crashed)])], culprit, usable)
+        budget.lone_crashes[culprit.device] += 1
+        if budget.lone_crashes[culprit.device] >= STRIKES:  # in time for another device to be asked for
+            self.suspect = self.suspect or culprit
+        return self._spend([], culprit, usable)
 
     def _open_budget(self, group: Group, cause: str, now: float) -> RetryBudget:
         self._budget = self._budget or RetryBudget(group.step + 1, cause, now)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.event_log import EventLog
-from forge_ray.elastic.group import ALL_FROZEN_SECONDS
+from forge_ray.elastic.group import ALL_FROZEN_SECONDS, LEAVE_SECONDS
 from forge_ray.elastic.health import Health
 from forge_ray.elastic.links import Links
 from forge_ray.elastic.liveness import SILENCE_LIMIT_SECONDS, Liveness, Node, Outbox, Worker
@@ -39,6 +39,7 @@ class Membership:
         self._has_newcomers = False
         self._avoided: set[str] = set()
         self._told_to_warm_up: dict[Worker, float] = {}  # when
+        self._leftovers: dict[Worker, float] = {}  # since when each has been told to abort
         self._died_warming: list[tuple[Worker, Failure]] = []
         self._failed_starts: list[float] = []  # when each round of them began
         self._request: m.RequestWorkers | None = None
@@ -105,8 +106,7 @@ class Membership:
         """The trusted, and as many of the others as it takes to reach min_workers."""
         self._raise_tier()
         settings, usable = self._settings, self.usable()
-        suspects = {each for each in usable if suspect.device == each.machine.device} if suspect else set()
-        distrusted = suspects | set(filter(self._is_quarantined, usable))
+        distrusted = self._distrusted(usable, suspect)
         if self._links.are_broken:
             weights: Counter[str] = Counter()
             for each in usable:  # of equal sets, the more trusted wins, and then the one that is training
@@ -116,7 +116,8 @@ class Membership:
         trusted = [each for each in usable if each not in distrusted]
         if len(trusted) > settings.max_workers:
             trusted.sort(key=lambda each: (each not in ranked, not each.status.is_warm))
-        reserve = sorted((each for each in usable if each in distrusted), key=suspects.__contains__)
+        reserve = [each for each in usable if each in distrusted]
+        reserve.sort(key=lambda each: each.machine.device == (suspect and suspect.device))
         return trusted[: settings.max_workers] + reserve[: max(0, settings.min_workers - len(trusted))]
 
     def is_ready(self, worker: Worker) -> bool:
@@ -134,11 +135,11 @@ class Membership:
 
     # Getting workers, and letting them go.
 
-    def recruit(self, wanted: list[Worker], ranked: Collection[Worker]) -> None:
+    def recruit(self, wanted: list[Worker], ranked: Collection[Worker], suspect: Machine | None) -> None:
         """Let go of the useless, warm up the wanted, and ask for more."""
         self._judge_deaths_in_warm_up()
         liveness, settings, is_wanted = self._liveness, self._settings, set(wanted)
-        trusted = sum(not self._is_quarantined(each) for each in wanted)
+        trusted = len(wanted) - len(self._distrusted(wanted, suspect))
         for worker in [each for each in liveness.workers.values() if each not in ranked]:
             is_surplus = trusted >= settings.max_workers and worker not in is_wanted
             if not worker.status.is_warm and isinstance(failure := worker.status.outcome, Failure):
@@ -159,6 +160,21 @@ class Membership:
         if request != self._request:
             self._request = request
             self._outbox.send(request)
+
+    def abort_leftovers(self, ended_attempt: int) -> None:
+        """Workers that were silent when their group ended, and answer again."""
+        now = self._liveness.now
+        self._leftovers = {
+            each: self._leftovers.get(each, now)
+            for each in self._liveness.workers.values()
+            if 0 < each.status.attempt <= ended_attempt and not each.status.outcome
+            if self._liveness.answers(each)
+        }
+        for worker, since in self._leftovers.items():
+            if now - since > LEAVE_SECONDS:
+                self.release(worker)
+            else:
+                self._outbox.repeat(m.Abort(worker.id, worker.status.attempt))
 
     def hold_too_few(self, workers: list[Worker], idle_since: float) -> None:
         """For a while. Then another job may have them."""
@@ -252,6 +268,10 @@ class Membership:
         for machine in self._health.end_trials([each.machine for each in training], self._liveness.now):
             self._outbox.send(m.WriteOffences(self._health.offences))
             self._log.say("notice", f"{machine} has passed its trial, and its faults are forgotten.")
+
+    def _distrusted(self, workers: list[Worker], suspect: Machine | None) -> set[Worker]:
+        device = suspect and suspect.device
+        return {each for each in workers if each.machine.device == device or self._is_quarantined(each)}
 
     def _is_quarantined(self, worker: Worker) -> bool:
         return self._health.quarantine_left(worker.machine, self._liveness.now) > 0

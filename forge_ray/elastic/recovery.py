@@ -97,7 +97,7 @@ class Recovery:
     def needs(self, node: Node, group: Group | None) -> bool:
         """Whether a node's store may hold something that is safe nowhere else."""
         if group and group.first.has_own_snapshot:
-            return node in group.nodes
+            return False
         if self._liveness.store_is_silent(node):  # it may have been given more since it was last heard
             return True
         return any(generation.step > self.last_save.step for generation, _ in node.inventory)

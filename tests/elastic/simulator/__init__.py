@@ -1,1 +1,1 @@
-"""A cluster in one process, with the real controller in it. `benchmarks/simulate.py --replay SEED` shows a run."""
+"""A cluster in one process around the real controller. `benchmarks/simulate.py --replay SEED` shows a run."""

@@ -1,16 +1,19 @@
 """What must hold in every schedule, judged by what really happened and never by the controller's state.
 
-progress    While storage is up and min_workers healthy devices can talk to each other and the head, a step is
-            made within the bound below, counted from the last fault's start or end. The run never ends unasked.
+progress    While storage is up and min_workers healthy devices can talk to each other and to the head, a step
+            is made within the bound below, counted from the last start or end of a fault. The run never ends
+            unasked.
 size        Once the faults are over, the group grows to the largest set that can talk, up to max_workers.
-state       No group starts from less than a checkpoint that the head was told of, or a snapshot that is complete
-            on the stores that it hears. No store on a living node is ended while the newest state needs it.
-            Short pauses and blips cost at most one snapshot, and a blip nothing unless the head itself trains.
+state       No group starts from less than a checkpoint that the head was told of, or a snapshot that is
+            complete on the stores that it hears. No working store is ended while the newest state needs it.
+            Short pauses and blips go back no further than the third newest snapshot, and a blip redoes
+            nothing unless the head itself trains.
 one writer  Once a group has been started, an earlier one commits no step that it made afterwards, and cannot
             change the stores that the new one loads from. No worker is in two groups.
 blame       A device has no more offences than it had faults of its own.
 quarantine  A device that crashes in every group, or is slow, is left out if min_workers can do without it.
-ending      A stop or a fatal end comes within the bound, and saves what is only in memory or says that it could not.
+ending      A stop or a fatal end comes within the bound, and saves what is only in memory. If that fails,
+            the run ends with an error.
 """
 
 from collections import Counter
@@ -26,6 +29,7 @@ USUAL_SECONDS, USUAL_STEPS = 50, 4
 # On top, after a node or link has gone silent or come back, and after a hang (or ten steps).
 SILENCE_SECONDS, HANG_SECONDS = 60, 30
 GROWTH_SECONDS = 150
+WAIT_SECONDS = 200  # cluster.wait_seconds
 SLOW_SECONDS = 1000
 CRASHES_TO_QUARANTINE = 6
 
@@ -114,7 +118,7 @@ class Checks:
         if self.faults_to_come:
             return None
         if not is_enough:
-            return self._stop() if now - self._disturbed > 20 else None
+            return self._wait_in_vain(now - max(self._disturbed, self._progressed))
         if world.bug_step < float("inf"):
             return require(now <= self._excused_until + 4 * self._usual, "ending", "a bug does not end it")
         run, slow = world.runs[-1] if world.runs else None, self.flawed and self.flawed.flaw == "slow"
@@ -129,6 +133,20 @@ class Checks:
         return require(
             late <= 0, "quarantine" if is_flawed else "size", f"{best} healthy workers could train"
         )
+
+    def _wait_in_vain(self, seconds):
+        """With too few workers. Some schedules bring new ones late, and some wait for the run to give up."""
+        world, choice = self.world, self.schedule.seed % 7
+        if choice == 0 and seconds > 100:
+            for _ in range(0, self.schedule.min_workers, self.schedule.per_node):
+                world.add_host(self.schedule.per_node)
+            self.disturbed()
+        elif choice == 1 and not self._own_faults:
+            require(
+                seconds <= WAIT_SECONDS + 2 * SILENCE_SECONDS + self._usual, "ending", "it waits for ever"
+            )
+        elif self.world.now - self._disturbed > (20 if choice else 300):
+            self._stop()
 
     def _stop(self):
         self.world.tell(m.Requested("stop"))
@@ -209,15 +227,10 @@ class Checks:
             is_saved or (self._has_failed_to_save and not is_orderly), "ending", f"{in_memory} is not saved"
         )
         if isinstance(ending, KeepsFailing):
-            is_hopeless = self.flawed and (not self._can_spare_flawed() or self._is_flawed_alone())
+            is_hopeless = self.flawed and not self._can_spare_flawed()
             is_asked = world.bug_step < float("inf") or is_hopeless
         elif isinstance(ending, TooFewWorkers):
             is_asked = self.capacity() < self.schedule.min_workers
         else:
             is_asked = False
         return require(is_asked or self._reasons_to_end, "progress", f"the run ended unasked: {ending}")
-
-    def _is_flawed_alone(self):
-        """With no peer and no room for one, a bad device looks like a bug."""
-        ranks = self.world.runs[-1].ranks
-        return len(ranks) == self.schedule.max_workers and all(rank.device.flaw for rank in ranks)

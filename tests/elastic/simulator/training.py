@@ -90,7 +90,8 @@ class Run:
         if rank not in self.inside:
             return
         if not rank.runs and not rank.is_dead:
-            return self.world.after(0.5, self.exit, rank, outcome)
+            self.world.after(0.5, self.exit, rank, outcome)
+            return
         key = (rank is self.ranks[0], rank in self.behind, outcome)
         if key not in self._statuses:
             self._statuses[key] = replace(self.status(rank), outcome=outcome, is_saving=False)
@@ -126,7 +127,7 @@ class Run:
         return bool(absent)
 
     def _wait_for(self, ranks):
-        if bool(ranks) != bool(self.behind):
+        if ranks != self.behind:
             self.behind, self.collectives = ranks, self.collectives + 1
             self._changed()
 

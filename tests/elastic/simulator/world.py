@@ -12,7 +12,7 @@ from forge_ray.elastic.controller import Controller
 from forge_ray.elastic.liveness import HEARTBEAT_SECONDS
 from forge_ray.elastic.status import Failure, Machine, Status
 from tests.elastic.simulator import faults
-from tests.elastic.simulator.invariants import Checks
+from tests.elastic.simulator.invariants import WAIT_SECONDS, Checks
 from tests.elastic.simulator.machines import NEVER, Device, Host, Network, Process, Store
 from tests.elastic.simulator.training import Run
 
@@ -44,7 +44,11 @@ class World:
         self._request, self._starting, self._live = m.RequestWorkers(0, False), {}, {}
         self._stretch, self._traced = schedule.stretch_seconds, {}
         settings = m.Settings(
-            schedule.min_workers, schedule.max_workers, "head", schedule.asks_for_all, wait_seconds=400
+            schedule.min_workers,
+            schedule.max_workers,
+            "head",
+            schedule.asks_for_all,
+            wait_seconds=WAIT_SECONDS,
         )
         self._controller = Controller(settings, LastSave(0, START), [], START)
 
