@@ -1,0 +1,1 @@
+"""A cluster in one process around the real controller. `benchmarks/simulate.py --replay SEED` shows a run."""
