@@ -71,7 +71,7 @@ class Train(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | None = None  # None: on, except for the tiny preset
     activation_checkpointing: bool = False
-    sharding: Literal["full", "hybrid"] = "full"
+    sharding: Literal["auto", "full", "hybrid"] = "auto"
     reshard: bool | None = None  # None: on, except for one worker or a small model
     fp8: bool = False
     z_loss: NonNegativeFloat = 0.0

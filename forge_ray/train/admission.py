@@ -13,6 +13,7 @@ from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.models.shape import parameter_count
 from forge_ray.runs import Submission
+from forge_ray.train.layout import WorkerSpec
 from forge_ray.train.memory import USABLE_SHARE, choose_micro_batch, device_bytes
 
 GIB = 2**30
@@ -50,7 +51,8 @@ class Admission:
         """Its warm-up. The first of a tier fixes the micro-batch, so that no later group compiles again."""
         level = self.tier(machine).level
         self._fitted[level] = self.check(machine, neighbours, self._fitted.get(level))
-        return partial(_warm_up, self._fitted[level])
+        spec = WorkerSpec(machine.node_id, "cuda" if machine.gpu_name else "cpu", 0, machine.gpu_name)
+        return partial(_warm_up, self._fitted[level], spec)
 
     def check(self, machine: Machine, neighbours: int, job: Job | None = None) -> Job:
         """`neighbours` is how many workers its node has room for."""
@@ -61,10 +63,10 @@ class Admission:
 # These two run on workers. They import there, so that the driver needs no FSDP.
 
 
-def _warm_up(job: Job, submission: Submission, device: Any) -> Any:
+def _warm_up(job: Job, spec: WorkerSpec, submission: Submission, device: Any) -> Any:
     with without_collecting():
         from forge_ray.train.loop import prepare
-    return prepare(job, submission, device)
+    return prepare(job, spec, submission, device)
 
 
 def train_on_worker() -> None:

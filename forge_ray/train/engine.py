@@ -47,7 +47,7 @@ class Engine:
         self.job, self.device, self.n_sources = job, device, n_sources
         self.world_size = dist.get_world_size()
         self.dtype = compute_dtype(job, device)
-        mesh = parallelize.make_mesh(device, layout.shard_count(job, self.world_size, node_ids))
+        mesh = parallelize.make_mesh(device, self.world_size)
         for subgroup in mesh.get_all_groups() if mesh.ndim > 1 else []:
             connect(subgroup)
         group = mesh.get_group(mesh.ndim - 1)

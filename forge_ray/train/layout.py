@@ -3,8 +3,10 @@
 The engine and the memory estimate both ask here. Needs no torch.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from forge_ray.config import Job
 from forge_ray.models.shape import parameter_count
@@ -29,10 +31,33 @@ def reshards(job: Job, shard_count: int) -> bool:
     return job.train.reshard
 
 
-def shard_count(job: Job, world_size: int, node_ids: Sequence[str]) -> int:
-    """Ranks that share one copy of the state. Replicas must be alike, so unequal nodes shard fully."""
-    node_sizes = set(Counter(node_ids).values()) if job.train.sharding == "hybrid" else set()
-    return node_sizes.pop() if len(node_sizes) == 1 else world_size
+class WorkerSpec(NamedTuple):
+    node: str
+    device_type: str
+    memory: int  # bytes for the model, its state and its activations
+    gpu_name: str | None = None
+
+
+class ReplicaLayout(NamedTuple):
+    ranks: range  # that share one copy of the state
+    reshards: bool
+
+
+class Layout(NamedTuple):
+    replicas: list[ReplicaLayout]
+    micro_batches: list[int]  # the most rows at a time, by rank
+    explanation: str
+
+
+def choose_layout(job: Job, workers: Sequence[WorkerSpec]) -> Layout:
+    """`workers` are by rank, with a node's side by side."""
+    sizes = (
+        [len(workers)] if job.train.sharding == "full" else Counter(each.node for each in workers).values()
+    )
+    bounds = [0, *itertools.accumulate(sizes)]
+    replicas = [ReplicaLayout(range(a, b), reshards(job, b - a)) for a, b in itertools.pairwise(bounds)]
+    rows = job.train.micro_batch or job.train.rows_per_rank(len(workers))
+    return Layout(replicas, [rows] * len(workers), f"{len(replicas)} replica(s).")
 
 
 def tokens_per_chunk(vocab_size: int, device_type: str) -> int:

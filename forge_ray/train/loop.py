@@ -18,6 +18,7 @@ from forge_ray.profiling.traces import build_profiler
 from forge_ray.runs import Submission
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
+from forge_ray.train.layout import WorkerSpec
 from forge_ray.train.step_log import StepLog
 
 
@@ -27,7 +28,7 @@ class Prepared(NamedTuple):
     flops_per_token: float
 
 
-def prepare(job: Job, submission: Submission, device: torch.device) -> Prepared:
+def prepare(job: Job, spec: WorkerSpec, submission: Submission, device: torch.device) -> Prepared:
     """A worker's warm-up. After it, joining a group is quick."""
     _use_threads(job)
     record = submission.record()

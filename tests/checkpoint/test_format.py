@@ -103,7 +103,11 @@ def test_a_damaged_checkpoint_is_passed_over_loudly(submission, damage, reason):
     damage(Path(save(submission, 20, random_tensors(20), count=2).folder.uri))
     state, events = sharded(random_tensors(0)), []
     restored = restore(
-        lambda reader: reader.load(state), submission.run, None, lambda kind, message, **_: events.append(message), **ALONE
+        lambda reader: reader.load(state),
+        submission.run,
+        None,
+        lambda kind, message, **_: events.append(message),
+        **ALONE,
     )
     assert restored[:2] == (10, "checkpoint")
     assert same(state, sharded(random_tensors(10)))
@@ -116,7 +120,13 @@ def test_a_damaged_checkpoint_is_passed_over_loudly(submission, damage, reason):
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again(submission):
     save(submission, 10, random_tensors(10), count=2).folder.delete(SHARD)
     with pytest.raises(ForgeError, match="Every checkpoint"):
-        restore(lambda reader: reader.load(sharded(random_tensors(0))), submission.run, None, lambda *_, **__: None, **ALONE)
+        restore(
+            lambda reader: reader.load(sharded(random_tensors(0))),
+            submission.run,
+            None,
+            lambda *_, **__: None,
+            **ALONE,
+        )
     assert len(checkpoints(submission.run)) == 1  # putting the file back must be enough
 
 
