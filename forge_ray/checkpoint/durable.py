@@ -36,6 +36,7 @@ class DurableSaver:
         *,
         attempt: int,
         rank: int,
+        writes: bool,
         store: Store,
         last: LastSave,
         event: Callable[..., None],
@@ -52,7 +53,8 @@ class DurableSaver:
         self._event, self._unjournaled = event, unjournaled
         self.committed = last  # known on rank 0
         self.begun = last
-        self._file = copier.file_for(state) if rank < state.count else None  # a replica writes nothing
+        self._file = copier.file_for(state) if writes else None
+        self._index = state.index
         self._thread: threading.Thread | None = None
         self._give_up = threading.Event()
         self._abandoned = False
@@ -127,9 +129,9 @@ class DurableSaver:
         try:
             copy.result()
             data, receipt = file.seal()
-            if not self._persist(step, lambda: entry.folder.write(shard_name(self._rank), data.data)):
+            if not self._persist(step, lambda: entry.folder.write(shard_name(self._index), data.data)):
                 return
-            self._store.set(f"{step}/{self._rank}", orjson.dumps(tuple(receipt)).decode())
+            self._store.set(f"{step}/{self._index}", orjson.dumps(tuple(receipt)).decode())
             if self._rank == 0 and (receipts := self._receipts(step)):
                 unjournaled = self._unjournaled()
                 if self._persist(step, lambda: self._commit(entry, receipts, unjournaled)):

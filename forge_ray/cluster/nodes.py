@@ -1,8 +1,11 @@
 """What the cluster's nodes offer, and whether they can be reached."""
 
-import asyncio
+import contextlib
+import errno
 import os
+import selectors
 import socket
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,9 +20,8 @@ from forge_ray.config import Cluster
 from forge_ray.elastic.status import CUDA_ENVIRONMENT, Machine
 from forge_ray.errors import BadInput
 
-# Each try sends a new packet, so that one which is lost does not count for much.
-CONNECT_TRIES_SECONDS = (0.5, 0.5, 1.0)
-MOST_OPEN_CONNECTIONS = 512
+# Each knock is a new packet. The last one leaves after 1.2 s, so a blip of a second goes unnoticed.
+KNOCKS, KNOCK_SECONDS = 5, 0.3
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
 GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | CUDA_ENVIRONMENT
 # Training runs in a thread, and only the main arena can keep large blocks for the next step.
@@ -27,6 +29,7 @@ CPU_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 
 Address = tuple[str, int]
 Answer = Literal["accepted", "refused", "none"]
+_ANSWERS: dict[int, Answer] = {0: "accepted", errno.ECONNREFUSED: "refused"}
 
 
 @dataclass(frozen=True)
@@ -76,29 +79,27 @@ def living() -> dict[str, dict[str, Any]]:
 
 
 def knock(addresses: Mapping[str, Address]) -> dict[str, Answer]:
-    """Connects to each node's raylet. The kernel answers, however busy the node is."""
-
-    async def try_one(address: Address, room: asyncio.Semaphore) -> Answer:
-        async with room:
-            for seconds in CONNECT_TRIES_SECONDS:
-                try:
-                    _, connection = await asyncio.wait_for(asyncio.open_connection(*address), seconds)
-                except ConnectionRefusedError:
-                    return "refused"
-                except TimeoutError:
-                    continue
-                except OSError:  # no route, which is told at once but may be as brief as any other outage
-                    await asyncio.sleep(seconds)
-                else:
-                    connection.close()
-                    return "accepted"
-        return "none"
-
-    async def try_all() -> list[Answer]:
-        room = asyncio.Semaphore(MOST_OPEN_CONNECTIONS)
-        return await asyncio.gather(*(try_one(address, room) for address in addresses.values()))
-
-    return dict(zip(addresses, asyncio.run(try_all()), strict=True))
+    """Connects to each node's raylet. The kernel answers, however busy the node or this process is."""
+    answers: dict[str, Answer] = {}
+    with selectors.DefaultSelector() as tries, contextlib.ExitStack() as sockets:
+        for _ in range(KNOCKS):
+            for node in addresses.keys() - answers.keys():
+                family = socket.AF_INET6 if ":" in addresses[node][0] else socket.AF_INET
+                connection = sockets.enter_context(
+                    socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+                )
+                if (code := connection.connect_ex(addresses[node])) == errno.EINPROGRESS:
+                    tries.register(connection, selectors.EVENT_WRITE, node)
+                elif code in _ANSWERS:
+                    answers[node] = _ANSWERS[code]
+            deadline, is_last = time.monotonic() + KNOCK_SECONDS, False
+            while len(answers) < len(addresses) and not is_last:
+                is_last = (left := deadline - time.monotonic()) <= 0
+                for key, _ in tries.select(max(0, left)):
+                    tries.unregister(connection := key.fileobj)  # type: ignore[assignment]
+                    if (code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)) in _ANSWERS:
+                        answers.setdefault(key.data, _ANSWERS[code])
+    return {node: answers.get(node, "none") for node in addresses}
 
 
 def wants_gpus(*offers: Mapping[str, float]) -> bool:

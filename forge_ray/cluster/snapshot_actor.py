@@ -88,6 +88,10 @@ class SnapshotActors:
 
         return Source(snapshot.receipts, read)
 
+    def clear(self, node: str, attempt: int) -> None:
+        """Free what earlier attempts have left there. Does not wait."""
+        self.actors[node].make_room.remote(Generation(attempt, 0, 0), None)
+
     def replicator(self, index: int, is_aborted: Callable[[], bool]) -> Callable[..., bool]:
         return partial(self._replicate, index, is_aborted)
 

@@ -22,11 +22,12 @@ import ray
 from forge_ray import storage
 from forge_ray.cluster.nodes import describe_machine
 from forge_ray.cluster.ray_train.context import ContextPerAttempt
-from forge_ray.elastic.status import Failure, Machine, Outcome, Status
+from forge_ray.elastic.status import Failure, HeldShard, Machine, Outcome, Status
 from forge_ray.errors import ForgeError
 from forge_ray.imports import without_collecting
 
 if TYPE_CHECKING:
+    from forge_ray.checkpoint.catalog import Entry, Receipt
     from forge_ray.cluster.metrics.hub import Hub
     from forge_ray.config import Job
     from forge_ray.elastic.worker.assignment import RankAssignment
@@ -46,6 +47,7 @@ class Setup:
     submission: Submission
     hub: Hub
     backend: str | None
+    makes_replicas: bool
 
 
 class Imports(NamedTuple):
@@ -139,14 +141,14 @@ class TrainWorker(ContextPerAttempt):
         if (attempt := self._attempt) and attempt.assignment.attempt == attempt_number:
             attempt.ask_to_leave(durably)
 
-    def abort(self, attempt_number: int) -> None:
+    def abort(self, attempt_number: int, lost: frozenset[int] = frozenset()) -> None:
         with self._lock:
             self._aborted = max(self._aborted, attempt_number)
             if not (attempt := self._attempt) and self._status.attempt < attempt_number:
                 self._status = Status(is_warm=True, attempt=attempt_number, outcome="aborted")
                 self.end_reports(attempt_number)
         if attempt and attempt.assignment.attempt <= attempt_number:
-            attempt.abort()
+            attempt.abort(lost)
         self._news.set()
 
     def status(self, wait: float) -> Status:
@@ -155,8 +157,9 @@ class TrainWorker(ContextPerAttempt):
             attempt.hear_from_head()
         self._news.wait(wait)
         self._news.clear()
+        held = self._context.replica.held if self._context else tuple
         if not (attempt := self._attempt):
-            return self._status
+            return replace(self._status, held=held())
         if self.background_error() and not attempt.group.aborted.is_set():
             threading.Thread(target=attempt.abort, daemon=True).start()
         frame = (
@@ -165,8 +168,14 @@ class TrainWorker(ContextPerAttempt):
             else None
         )
         return replace(
-            attempt.status(), stack="".join(traceback.format_stack(frame, limit=8)) if frame else ""
+            attempt.status(),
+            held=held(),
+            stack="".join(traceback.format_stack(frame, limit=8)) if frame else "",
         )
+
+    def save_replica(self, held: HeldShard, entry: Entry) -> Receipt:
+        assert self._context
+        return self._context.replica.save(held, entry)
 
     def _prepare(self, setup: Setup, prepare: Prepare, imports: Imports | None) -> WorkerContext:
         # Not at the top: they bring torch, and the driver imports this module too.
@@ -190,7 +199,15 @@ class TrainWorker(ContextPerAttempt):
         self._first_environment = dict(os.environ)
         open_reporter = partial(MetricsTracker, setup.hub)
         return WorkerContext(
-            setup.job, setup.submission, device, setup.backend, setup.hub.event, open_reporter, prepared
+            setup.job,
+            setup.submission,
+            device,
+            setup.backend,
+            setup.hub.event,
+            open_reporter,
+            prepared,
+            ray.util.get_node_ip_address(),
+            setup.makes_replicas,
         )
 
     def _run(self, train_fn_ref: Any, attempt: Attempt) -> None:

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Literal
@@ -107,7 +107,7 @@ class Stream:
         seq_len = self._job.data.seq_len
         return {self.names[source]: samples[each] * seq_len for each, source in self._sources.items()}
 
-    def batch(self, step: int, rows: range, cancelled: threading.Event | None = None) -> Batch:
+    def batch(self, step: int, rows: Sequence[int], cancelled: threading.Event | None = None) -> Batch:
         numbers, per_block = self.samples(step), block_samples(self._job.data.seq_len)
         samples = []
         for row in rows:

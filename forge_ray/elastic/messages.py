@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.checkpoint.snapshot_store import Inventory, Snapshot
-from forge_ray.elastic.status import Failure, Machine, Status
+from forge_ray.elastic.status import Failure, HeldShard, Machine, Status, Version
 from forge_ray.errors import ForgeError
 
 
@@ -170,6 +170,7 @@ class StartGroup(NamedTuple):
     snapshot: Snapshot | None  # None: the newest checkpoint
     last_save: LastSave
     check_gpus: bool
+    replica: Version | None = None  # which these workers hold completely. It comes before the snapshot.
 
 
 class AskToLeave(NamedTuple):
@@ -181,8 +182,11 @@ class AskToLeave(NamedTuple):
 
 
 class Abort(NamedTuple):
+    """A replica finishes its own rows of the step first, unless one of its ranks is lost or has failed."""
+
     worker: int
     attempt: int
+    lost: frozenset[int] = frozenset()
 
 
 class EndGroup(NamedTuple):
@@ -209,6 +213,12 @@ class ProbeLinks(NamedTuple):
 
 class SaveSnapshot(NamedTuple):
     snapshot: Snapshot
+
+
+class SaveReplica(NamedTuple):
+    """Its workers write a checkpoint. Answered by SaveEnded."""
+
+    shards: list[tuple[int, HeldShard]]  # each with its worker
 
 
 class WriteOffences(NamedTuple):
@@ -240,6 +250,7 @@ Action = (
     | FenceStorage
     | ProbeLinks
     | SaveSnapshot
+    | SaveReplica
     | WriteOffences
     | Log
     | Finish

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.errors import BadInput, ForgeError
@@ -91,6 +91,22 @@ class Failure:
 Outcome = Literal["finished", "left", "aborted"] | Failure
 
 
+class Version(NamedTuple):
+    """Replicas of one version are the same bit for bit."""
+
+    attempt: int  # that committed or loaded the step
+    step: int
+
+
+class HeldShard(NamedTuple):
+    """A worker's part of a replica. A replica is complete where all its shards have one version."""
+
+    version: Version
+    replica: tuple[int, int]  # its name
+    shard: int
+    shards: int
+
+
 @dataclass(frozen=True)
 class Status:
     is_warm: bool = False
@@ -101,7 +117,9 @@ class Status:
     changes: int = 0  # of step or phase, so far
     collectives: int = 0
     step_seconds: float = 0  # a median of recent steps
-    restored: tuple[int, str] | None = None  # the step, and its source: snapshot, checkpoint or start
+    restored: tuple[int, str] | None = (
+        None  # the step, and its source: replica, snapshot, checkpoint or start
+    )
     first_step_began: float | None = None  # known once that step has ended
     last_step_ended: float | None = None
     start_seconds: float = 0  # from joining to the first step's beginning
@@ -112,4 +130,6 @@ class Status:
     last_save: LastSave | None = None
     holders: list[list[str]] | None = None  # the nodes with a copy of each shard
     store_bytes: int = 0  # of object store that a node needs for its snapshots
+    replicas: int = 0  # in its attempt. With two or more, no snapshots are taken.
+    held: tuple[HeldShard, ...] = ()  # also between attempts
     stack: str = ""  # of the training thread, once that has stood still for a while

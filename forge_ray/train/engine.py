@@ -1,14 +1,16 @@
 """One rank's share of a model, and the step that trains it."""
 
 import gc
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from forge_ray.checkpoint.catalog import find
 from forge_ray.checkpoint.reader import Reader
@@ -16,6 +18,7 @@ from forge_ray.checkpoint.state import Shard, State, shard_rows
 from forge_ray.config import Job, Model
 from forge_ray.data.batch import Batch
 from forge_ray.data.stream import HeldOut
+from forge_ray.elastic.worker.process_group import Links
 from forge_ray.models.args import model_args
 from forge_ray.models.build import blocks_of, build, fill_initial, materialize
 from forge_ray.models.hf import weights as hf_weights
@@ -24,35 +27,37 @@ from forge_ray.profiling.timer import DeviceClock, Stopwatch
 from forge_ray.storage import Folder
 from forge_ray.train import evaluation, layout, parallelize
 from forge_ray.train.device import compute_dtype, keep_freed_memory, micro_batches, weight_dtype
+from forge_ray.train.exchange import Exchange
 from forge_ray.train.loss import LossModule
 from forge_ray.train.optimizers.schedule import learning_rate
 from forge_ray.train.optimizers.sharded import ShardedOptimizer, hidden_matrices, squared_norm
-from forge_ray.train.step_stats import PendingStep, StepResult, StepStats
+from forge_ray.train.step_stats import PendingStep, StepResult, StepStats, Waits
 
 __all__ = ["Engine", "PendingStep", "StepResult", "warm_up"]
 
 
-class Engine:
-    """Works on the current default process group. `job.model` must be resolved."""
+class Unfinished(NamedTuple):
+    """The step whose gradients the engine has begun to add up."""
 
-    def __init__(
-        self,
-        job: Job,
-        device: torch.device,
-        n_sources: int,
-        node_ids: Sequence[str] = (),
-        connect: Callable[[dist.ProcessGroup], None] = lambda _: None,
-    ) -> None:
-        """`connect` is called with each subgroup that the layout needs."""
+    step: int = 0
+    rows: tuple[int, ...] = ()  # this rank's, among the step's
+    seconds: float = 0
+
+
+class Engine:
+    """One replica, on torch's default process group. `job.model` must be resolved."""
+
+    def __init__(self, job: Job, device: torch.device, n_sources: int, reshards: bool | None = None) -> None:
         self.job, self.device, self.n_sources = job, device, n_sources
-        self.world_size = dist.get_world_size()
         self.dtype = compute_dtype(job, device)
-        mesh = parallelize.make_mesh(device, self.world_size)
-        for subgroup in mesh.get_all_groups() if mesh.ndim > 1 else []:
-            connect(subgroup)
-        group = mesh.get_group(mesh.ndim - 1)
+        mesh = parallelize.make_mesh(device)
+        group = mesh.get_group()
         self.shard_index, self.shard_count = group.rank(), group.size()
-        self.reshards = layout.reshards(job, self.shard_count)
+        self.reshards = layout.reshards(job, self.shard_count) if reshards is None else reshards
+        self.unfinished = Unfinished()
+        self.unevaluated: int | None = None  # a step whose evaluation a fault has cut short
+        self._stats: StepStats | None = None
+        self._copy_wait, self._exchange_time = Stopwatch(device), Stopwatch(device)
         self.clock, self.stopwatch = DeviceClock(device), Stopwatch(device)
 
         network = build(job.model, job.run.seed)
@@ -110,61 +115,101 @@ class Engine:
         reader.load(self.state())
 
     def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
-        """Queue a step on this rank's rows. Only the update waits, for a `copy` of the state to end."""
-        stats = StepStats(batch, self.n_sources, self.device)
+        """Queue a whole step of a lone replica, in which this rank has its even share of the rows."""
         train = self.job.train
-        accumulation_steps = layout.accumulation_steps(train.global_batch, self.world_size, train.micro_batch)
-        for number, rows in enumerate(micro_batches(batch, accumulation_steps, self.device), 1):
-            if accumulation_steps > 1:
-                self._set_gradient_sync(is_last=number == accumulation_steps)
-            output = self.loss_module(rows.inputs, rows.targets, rows.documents)
-            output.objective.backward()
-            stats.add(output, rows.sources)
-        copy_wait = Stopwatch(self.device)
-        if copy:
-            with copy_wait.running():
-                copy.result()
-        lr = learning_rate(self.job, step)
-        self._update(stats, lr)
-        return PendingStep(
-            step, lr, stats, self.clock, compute=self.stopwatch.take(), copy_wait=copy_wait.take()
-        )
+        count = layout.accumulation_steps(train.global_batch, self.shard_count, train.micro_batch)
+        self.accumulate(step, (), batch, count)
+        self.reduce(copy=copy)
+        self.update(step)
+        return self.pending(step)
 
-    def _set_gradient_sync(self, *, is_last: bool) -> None:
-        """Put off until a step's last micro-batch whatever communication the layout allows."""
-        if not self.reshards:
-            self.loss_module.set_requires_gradient_sync(is_last)
-            self.loss_module.set_reshard_after_backward(is_last)
-        elif self.shard_count < self.world_size:
-            self.loss_module.set_requires_all_reduce(is_last)  # cross the nodes once a step
+    def accumulate(self, step: int, rows: Sequence[int], batch: Batch, accumulation_steps: int) -> None:
+        """Add the gradients of more rows. The replica's ranks must agree on the number of micro-batches."""
+        began, earlier = time.perf_counter(), self.unfinished
+        if self._stats is None:
+            self._stats, accumulation_steps = (
+                StepStats(self.n_sources, self.device),
+                max(1, accumulation_steps),
+            )
+        self._stats.count(batch)
+        for number, micro_batch in enumerate(micro_batches(batch, accumulation_steps, self.device), 1):
+            if accumulation_steps > 1 and not self.reshards:  # gather and reduce once a step
+                self.loss_module.set_requires_gradient_sync(number == accumulation_steps)
+                self.loss_module.set_reshard_after_backward(number == accumulation_steps)
+            output = self.loss_module(micro_batch.inputs, micro_batch.targets, micro_batch.documents)
+            output.objective.backward()
+            self._stats.add(output, micro_batch.sources)
+        self.unfinished = Unfinished(
+            step, (*earlier.rows, *rows), earlier.seconds + time.perf_counter() - began
+        )
 
     @torch.no_grad()
-    def _update(self, stats: StepStats, lr: float) -> None:
-        gradients = {}
-        for name, parameter in self.trainable.items():
-            unused = parameter.grad is None
-            gradients[name] = (
-                torch.zeros_like(self.weights[name].local) if unused else parameter.grad.to_local()
-            )
-            parameter.grad = None
-        replicas = self.world_size // self.shard_count
-        tokens, norm, skip = stats.all_reduce(squared_norm(list(gradients.values())) / replicas)
-        clip = self.job.optimizer.grad_clip
-        divisor = tokens * (norm / clip).clamp(min=1) if clip else tokens
-        self.optimizer.step(gradients, divisor.float(), skip, lr)
+    def reduce(self, exchange: Exchange | None = None, copy: Future | None = None) -> None:
+        """Sum over all ranks, and change nothing yet. It waits for a `copy` of the state to end."""
+        assert self._stats
+        if copy:
+            with self._copy_wait.running():
+                copy.result()
+        gradients = self._gradients()
+        if exchange:
+            sent = exchange.links.sent_bytes
+            with self._exchange_time.running():
+                self._totals = self._stats.all_reduce(exchange.sum(gradients), exchange.links.all_reduce)
+            self._sent_bytes: int | None = exchange.links.sent_bytes - sent
+        else:
+            self._totals = self._stats.all_reduce(squared_norm(list(gradients.values())), dist.all_reduce)
+            self._sent_bytes = None
 
-    def evaluate(self, held_out: Mapping[str, HeldOut]) -> dict[str, float]:
-        """Every rank must call it."""
-        job = self.job
-        micro_batch = job.train.micro_batch or job.train.rows_per_rank(self.world_size)
-        metrics = evaluation.evaluate(
-            self.loss_module, held_out, job.eval.sequences, micro_batch, self.device, dist.group.WORLD
+    @torch.no_grad()
+    def update(self, step: int, exchange: Exchange | None = None) -> None:
+        gradients, totals = self._gradients(), self._totals
+        self.drop_gradients()
+        if exchange:
+            exchange.write_sums(gradients)
+        clip = self.job.optimizer.grad_clip
+        divisor = totals.tokens * (totals.norm / clip).clamp(min=1) if clip else totals.tokens
+        self.optimizer.step(gradients, divisor.float(), totals.is_skipped, learning_rate(self.job, step))
+        if exchange and self.device.type == "cuda" and self.shard_count > 1 and self.optimizer.muon.weights:
+            torch.cuda.current_stream().synchronize()  # or an abort could garble an update that counts as done
+
+    def pending(self, step: int) -> PendingStep:
+        """The figures of the step last reduced. It ends with the work that is queued now."""
+        waits = Waits(self.stopwatch.take(), self._copy_wait.take(), self._exchange_time.take())
+        return PendingStep(
+            step, learning_rate(self.job, step), self._totals, self.clock, waits, self._sent_bytes
         )
-        # FSDP kept some weights whole for a backward pass that is not coming.
-        for module in self.fsdp_modules:
-            module.reshard()
-        self.stopwatch.take()
-        return metrics
+
+    def drop_gradients(self) -> None:
+        self.unfinished, self._stats = Unfinished(), None
+        for parameter in self.trainable.values():
+            parameter.grad = None
+
+    def owe_evaluation(self, step: int | None) -> None:
+        self.unevaluated = step
+
+    def evaluate(
+        self, held_out: Mapping[str, HeldOut], micro_batch: int | None = None, links: Links | None = None
+    ) -> dict[str, float]:
+        """Every rank of every replica must call it."""
+        job = self.job
+        ranks = evaluation.Ranks(self.shard_index, self.shard_count, dist.all_reduce)
+        ranks = evaluation.Ranks(links.rank, links.world_size, links.all_reduce) if links else ranks
+        micro_batch = micro_batch or job.train.micro_batch or job.train.rows_per_rank(ranks.world_size)
+        try:
+            return evaluation.evaluate(
+                self.loss_module, held_out, job.eval.sequences, micro_batch, self.device, ranks
+            )
+        finally:
+            # FSDP kept some weights whole for a backward pass that is not coming.
+            for module in self.fsdp_modules:
+                module.reshard()
+            self.stopwatch.take()
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {
+            name: torch.zeros_like(self.weights[name].local) if each.grad is None else each.grad.to_local()
+            for name, each in self.trainable.items()
+        }
 
     def close(self) -> None:
         """Free the model. The traceback of an aborted step holds parts of it, so drop that first."""

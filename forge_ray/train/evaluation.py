@@ -1,14 +1,23 @@
 """Loss on held-out data. The same samples count, whatever the number of workers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from forge_ray.data.batch import IGNORE, rank_rows
 from forge_ray.data.stream import HeldOut
 from forge_ray.train.device import micro_batches
 from forge_ray.train.loss import LossModule
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+    all_reduce: Callable[[torch.Tensor], object]
+
+
+ALONE = Ranks(0, 1, lambda _: None)
 
 
 @torch.no_grad()
@@ -18,12 +27,12 @@ def evaluate(
     limit: int | None,
     micro_batch: int,
     device: torch.device,
-    group: dist.ProcessGroup | None = None,
+    ranks: Ranks = ALONE,
 ) -> dict[str, float]:
     """Scores the first `limit` sequences of each dataset. `eval/loss` is the mean over all their tokens."""
     if not held_out:
         return {}
-    rank, world_size = (group.rank(), group.size()) if group else (0, 1)
+    rank, world_size = ranks.rank, ranks.world_size
     sums = torch.zeros(len(held_out), 2, dtype=torch.float64, device=device)
     loss_module.eval()
     for samples, (loss, tokens) in zip(held_out.values(), sums, strict=True):
@@ -34,8 +43,7 @@ def evaluate(
             loss += loss_module(rows.inputs, rows.targets, rows.documents).row_losses.sum()
             tokens += (rows.targets != IGNORE).sum()
     loss_module.train()
-    if group:
-        dist.all_reduce(sums, group=group)
+    ranks.all_reduce(sums)
     by_suffix = {"": sums.sum(dim=0)} | {f"/{name}": row for name, row in zip(held_out, sums, strict=True)}
     metrics = {}
     for suffix, (loss, tokens) in by_suffix.items():

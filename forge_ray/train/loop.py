@@ -1,5 +1,7 @@
 """The language-model trainer on one rank: what it prepares once, and the function that each group runs."""
 
+import time
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -7,10 +9,11 @@ import torch
 
 from forge_ray.config import Job
 from forge_ray.config.parse import updated
-from forge_ray.data.batch import Origin, rank_rows
+from forge_ray.data.batch import Batch, Origin, rank_rows
 from forge_ray.data.stream import Stream, steps_after
 from forge_ray.elastic.status import Phase
 from forge_ray.elastic.worker.attempt import Attempt, current_attempt
+from forge_ray.elastic.worker.replicas import Replicas
 from forge_ray.elastic.worker.steps import Steps
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.peaks import device_peak
@@ -18,12 +21,14 @@ from forge_ray.profiling.traces import build_profiler
 from forge_ray.runs import Submission
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
-from forge_ray.train.layout import WorkerSpec
+from forge_ray.train.exchange import Exchange
+from forge_ray.train.layout import Layout, WorkerSpec, choose_layout
 from forge_ray.train.step_log import StepLog
 
 
 class Prepared(NamedTuple):
-    job: Job  # fitted to the device
+    job: Job  # with the device's dtype
+    spec: WorkerSpec
     stream: Stream
     flops_per_token: float
 
@@ -40,56 +45,149 @@ def prepare(job: Job, spec: WorkerSpec, submission: Submission, device: torch.de
     warm_up(job, device)
     if not job.metrics.peak_tflops:
         device_peak(device, compute_dtype(job, device))
-    return Prepared(job, stream, record["flops_per_token"])
+    return Prepared(job, spec, stream, record["flops_per_token"])
 
 
 def train() -> None:
     attempt = current_attempt()
-    job, stream, flops_per_token = attempt.context.prepared
-    device = attempt.context.device
-    _use_threads(job)
+    _use_threads(attempt.context.prepared.job)
     with attempt.progress.during(None):
+        Trainer(attempt).run()
+
+
+class Trainer:
+    """Making one lays the group out and restores its state."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        job, spec, stream, flops_per_token = attempt.context.prepared
+        device, given = attempt.context.device, attempt.assignment
+        self._attempt, self._stream, self._rank = attempt, stream, given.rank
         # Processors may differ, and a collective needs one type. GPUs without bf16 never join ones with it.
-        if attempt.control.on_any_rank(compute_dtype(job, device) == torch.float32):
-            job = updated(job, {"train.dtype": "float32"})
-        engine = Engine(
-            job, device, len(stream.names), attempt.assignment.node_by_rank, attempt.group.connect
+        workers = sorted(
+            attempt.control.gather((given.rank, tuple(spec), compute_dtype(job, device) == torch.float32))
         )
-        attempt.cleanup.callback(engine.close)
+        if any(is_float32 for *_, is_float32 in workers):
+            job = updated(job, {"train.dtype": "float32"})
+        self._job: Job = job
+        self._layout: Layout = choose_layout(job, [WorkerSpec(*spec) for _, spec, _ in workers])
+        own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)
+        self._replicas = replicas = Replicas(
+            attempt,
+            [replica.ranks for replica in self._layout.replicas],
+            build=lambda: Engine(job, device, len(stream.names), own.reshards),
+            kind=(str(compute_dtype(job, device)), own.reshards),
+        )
+        assert isinstance(replicas.model, Engine)
+        self._engine = engine = replicas.model
         attempt.reporter(flops_per_token=flops_per_token, dtype=engine.dtype)
-        steps = Steps(job.train.steps, engine, overlaps=job.checkpoint.overlap)
+        self._steps = steps = Steps(
+            job.train.steps, engine, overlaps=job.checkpoint.overlap, replicas=replicas
+        )
         if steps.restored.source == "start":
             engine.initialize()
-        _loop(job, stream, engine, steps, attempt)
+        replicas.hold(steps.restored.step)
+        self._exchange = None
+        if replicas.links and not replicas.is_lone:
+            self._exchange = Exchange(replicas.links, replicas.layout, engine.optimizer.shapes, engine.dtype)
+        attempt.event("layout", self._layout.explanation, replicas=len(replicas.layout), if_changed=True)
 
+    def run(self) -> None:
+        attempt, job, steps = self._attempt, self._job, self._steps
+        context, first = attempt.context, steps.restored.step
+        missing, seconds_spent = self._take_over(next(steps_after(job, first), 0))
+        batches = self._batches(first, missing)
+        profiler = attempt.cleanup.enter_context(
+            build_profiler(
+                job.profiling, context.submission.run, self._rank, partial(context.event, "notice")
+            )
+        )
+        if attempt.control.on_any_rank(self._replicas.is_current and self._engine.unevaluated == first):
+            attempt.reporter().outside_loop(first, self._evaluate())
+        log = StepLog(job, self._stream, attempt, steps, started=time.time() - seconds_spent)
+        in_flight: list[PendingStep] = []
 
-def _loop(job: Job, stream: Stream, engine: Engine, steps: Steps, attempt: Attempt) -> None:
-    context, rank, first = attempt.context, attempt.assignment.rank, steps.restored.step
-    rows = rank_rows(job.train.global_batch, rank, attempt.assignment.world_size)
-    batches = attempt.cleanup.enter_context(stream.prefetched(steps_after(job, first), rows))
-    profiler = attempt.cleanup.enter_context(
-        build_profiler(job.profiling, context.submission.run, rank, partial(context.event, "notice"))
-    )
-    evaluate = partial(
-        engine.evaluate, {name: held for name in stream.names if (held := stream.held_out(name))}
-    )
-    log = StepLog(job, stream, attempt, steps)
-    in_flight: list[PendingStep] = []
+        def finish() -> None:
+            if in_flight:
+                log.record(in_flight.pop())
 
-    def finish() -> None:
-        if in_flight:
-            log.record(in_flight.pop())
+        for step in steps.over(steps_after(job, first), finish):
+            rows, batch, accumulation_steps = log.wait_for_batch(batches)
+            with attempt.progress.during(Phase.PROFILING):
+                profiler.step(step)
+            with self._replicas.together():
+                self._engine.accumulate(step, rows, batch, accumulation_steps)
+            queued = self._update(step)
+            finish()  # a lone replica reads results one step late, so that its device always has work queued
+            if (every := job.eval.every_steps) and (step % every == 0 or step == job.train.steps):
+                self._engine.owe_evaluation(step)
+                log.record(queued, self._evaluate)
+            elif self._exchange:
+                log.record(queued)
+            else:
+                in_flight.append(queued)
 
-    for step in steps.over(steps_after(job, first), finish):
-        batch = log.wait_for_batch(batches)
-        with attempt.progress.during(Phase.PROFILING):
-            profiler.step(step)
-        queued = engine.step(step, batch, steps.take_unfinished_copy())
-        finish()  # results are read one step late, so that the device always has work queued
-        if (every := job.eval.every_steps) and (step % every == 0 or step == job.train.steps):
-            log.record(queued, evaluate)
-        else:
-            in_flight.append(queued)
+    def _update(self, step: int) -> PendingStep:
+        engine, replicas = self._engine, self._replicas
+        engine.reduce(self._exchange, self._steps.take_unfinished_copy())
+        if not self._exchange:
+            with replicas.updating(step):
+                engine.update(step)
+            return engine.pending(step)
+        (queued := engine.pending(step)).wait()
+        replicas.commit(self._steps.confirm_step)
+        with replicas.updating(step):
+            engine.update(step, self._exchange)
+        return queued
+
+    def _take_over(self, step: int) -> tuple[list[int], float]:
+        """The rows of the step in flight that no survivor has gradients of, and the time that it has had."""
+        engine, replicas, control = self._engine, self._replicas, self._attempt.control
+        done = engine.unfinished if replicas.is_current and engine.unfinished.step == step else None
+        offers = {
+            rank: (rows, seconds)
+            for rank, rows, seconds in control.gather((self._rank, done and done.rows, done and done.seconds))
+        }
+        covered: set[int] = set()
+        spent = 0.0
+        for ranks in replicas.layout:
+            has_all = all(offers[rank][0] is not None for rank in ranks)
+            rows = {row for rank in ranks for row in offers[rank][0]} if has_all else set()
+            # A replica that was away for a while may have rows that others have taken over since.
+            if rows and covered.isdisjoint(rows):
+                covered |= rows
+                spent = max(spent, *(offers[rank][1] for rank in ranks))
+            elif ranks == replicas.own:
+                engine.drop_gradients()
+        return [row for row in range(self._job.train.global_batch) if row not in covered], spent
+
+    def _batches(self, first: int, missing: list[int]) -> Iterator[tuple[list[int], Batch, int]]:
+        """Each step's rows for this rank, their samples, and the micro-batches that its replica needs."""
+        job, world_size = self._job, self._attempt.assignment.world_size
+
+        def share(rows: list[int]) -> tuple[list[int], int]:
+            parts = {rank: rank_rows(len(rows), rank, world_size) for rank in self._replicas.own}
+            most = max(-(-len(part) // self._layout.micro_batches[rank]) for rank, part in parts.items())
+            return rows[parts[self._rank].start : parts[self._rank].stop], most
+
+        steps, total = steps_after(job, first), job.train.global_batch
+        opening = next(steps) if len(missing) < total else None
+        usual = rank_rows(total, self._rank, world_size)
+        prefetched = self._attempt.cleanup.enter_context(self._stream.prefetched(steps, usual))
+        if opening:
+            rows, accumulation_steps = share(missing)
+            yield rows, self._stream.batch(opening, rows), accumulation_steps
+        rows, accumulation_steps = share(list(range(total)))
+        for batch in prefetched:
+            yield rows, batch, accumulation_steps
+
+    def _evaluate(self) -> dict[str, float]:
+        held_out = {name: held for name in self._stream.names if (held := self._stream.held_out(name))}
+        links = self._exchange.links if self._exchange else None
+        with self._attempt.progress.during(Phase.EVALUATING), self._replicas.together():
+            metrics = self._engine.evaluate(held_out, min(self._layout.micro_batches), links)
+        self._attempt.group.check()
+        self._engine.owe_evaluation(None)
+        return metrics
 
 
 def _use_threads(job: Job) -> None:

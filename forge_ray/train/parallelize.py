@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils._pytree import tree_leaves
@@ -101,15 +101,11 @@ def use_fp8(blocks: list[nn.Module], device: torch.device, seq_len: int) -> None
         convert_to_float8_training(block, config=config, module_filter_fn=is_aligned)
 
 
-def make_mesh(device: torch.device, shard_count: int) -> DeviceMesh:
-    """The last dimension shards. Where there is one before it, that replicates."""
+def make_mesh(device: torch.device) -> DeviceMesh:
     # Meshes of the same size compare equal, so the cache would hand back the last group's, with its ranks.
     _clear_sharding_prop_cache()
-    replicas = dist.get_world_size() // shard_count
-    if replicas == 1:
-        world: Any = dist.group.WORLD
-        return DeviceMesh.from_group(world, device.type)
-    return init_device_mesh(device.type, (replicas, shard_count), mesh_dim_names=("replicate", "shard"))
+    replica: Any = dist.group.WORLD
+    return DeviceMesh.from_group(replica, device.type)
 
 
 def shard(
@@ -126,7 +122,7 @@ def shard(
             # Each unit needs both, or it averages. The step divides once, by the global token count.
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
-    if mesh.device_type == "cuda" and mesh.size(mesh.ndim - 1) == 1:
+    if mesh.device_type == "cuda" and mesh.size() == 1:
         root.register_forward_pre_hook(_reduce_on_the_main_stream)
 
 

@@ -3,9 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from forge_ray.config import Job
-from forge_ray.data.batch import Batch
 from forge_ray.data.stream import Stream
 from forge_ray.elastic.status import Phase
 from forge_ray.elastic.worker.attempt import Attempt
@@ -16,16 +16,18 @@ from forge_ray.train.spikes import ways_out
 
 MAX_SKIPPED_IN_A_ROW = 5
 
+T = TypeVar("T")
+
 
 class StepLog:
-    def __init__(self, job: Job, stream: Stream, attempt: Attempt, steps: Steps) -> None:
+    def __init__(self, job: Job, stream: Stream, attempt: Attempt, steps: Steps, started: float) -> None:
         self._job, self._stream, self._steps = job, stream, steps
         self._progress, self._event, self._report = attempt.progress, attempt.event, attempt.reporter().step
-        self._started = time.time()
+        self._started = started
         self._data_waits: deque[float] = deque()
         self._skipped: list[int] = []
 
-    def wait_for_batch(self, batches: Iterator[Batch]) -> Batch:
+    def wait_for_batch(self, batches: Iterator[T]) -> T:
         asked = time.perf_counter()
         with self._progress.during(Phase.READING):
             batch = next(batches)
@@ -34,10 +36,16 @@ class StepLog:
 
     def record(self, pending: PendingStep, evaluate: Callable[[], dict[str, float]] | None = None) -> None:
         result = pending.wait()
-        extra = result.extra | self._by_dataset(result)
-        if evaluate:
-            with self._progress.during(Phase.EVALUATING):
-                extra |= evaluate()
+        try:
+            evaluation = evaluate() if evaluate else {}
+        except Exception:
+            if self._steps.commits_steps:  # so it stands, and no later group will report it
+                self._report_step(result, {})
+            raise
+        self._report_step(result, evaluation)
+
+    def _report_step(self, result: StepResult, evaluation: dict[str, float]) -> None:
+        extra = result.extra | self._by_dataset(result) | evaluation
         extra |= self._steps.step_ended(result.step, self._started, result.ended)
         self._report(
             result.step,

@@ -1,11 +1,12 @@
 """A step's statistics: added up on the device, summed over ranks once, read when someone asks."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from forge_ray.data.batch import IGNORE, Batch
@@ -28,73 +29,103 @@ class StepResult:
     skipped: bool
     compute_sec: float | None  # in this rank's blocks and loss, never in a collective
     copy_wait_sec: float  # that the device stood still for a copy of the state
+    exchange_sec: float | None  # between replicas, with the wait for the last one to begin
+    sent_bytes: int | None  # to other replicas
     source_loss_sums: list[float]  # over all ranks, as are the fields below
     source_tokens: list[int]
     extra: dict[str, float]
 
 
+class Totals(NamedTuple):
+    """A step's sums over all ranks, still on the device, and this rank's own counts."""
+
+    sums: dict[str, Tensor]
+    own_loss_tokens: int
+    own_tokens: int
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.sums["tokens"].sum()
+
+    @property
+    def norm(self) -> Tensor:
+        """Of the mean gradient."""
+        return self.sums["norm"]
+
+    @property
+    def is_skipped(self) -> Tensor:
+        return _is_skipped(self.sums)
+
+
 class StepStats:
     """Everything that ranks must add up in a step. All tensors are float64."""
 
-    def __init__(self, batch: Batch, n_sources: int, device: torch.device) -> None:
-        counted = np.bincount(batch.sources, (batch.targets != IGNORE).sum(axis=1), n_sources)
-        self.loss_tokens, self.tokens = int(counted.sum()), batch.inputs.size
-        tokens = to_device(torch.from_numpy(counted).double(), device)
-        self.sums = {"tokens": tokens, "losses": torch.zeros_like(tokens)}
+    def __init__(self, n_sources: int, device: torch.device) -> None:
+        self._device, self._counted, self._tokens = device, np.zeros(n_sources), 0
+        self._sums = {"losses": torch.zeros(n_sources, dtype=torch.float64, device=device)}
+
+    def count(self, batch: Batch) -> None:
+        self._counted += np.bincount(batch.sources, (batch.targets != IGNORE).sum(axis=1), len(self._counted))
+        self._tokens += batch.inputs.size
 
     def add(self, output: LossOutput, sources: Tensor) -> None:
-        self.sums["losses"].index_add_(0, sources, output.row_losses)
+        self._sums["losses"].index_add_(0, sources, output.row_losses)
         if output.routing is not None:
-            self.sums["routing"] = self.sums.get("routing", 0) + output.routing.double()
+            self._sums["routing"] = self._sums.get("routing", 0) + output.routing.double()
 
-    def all_reduce(self, squared_norm: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The global token count, the mean gradient's norm, and whether to skip the step."""
-        local_loss = self.sums["losses"].sum()
-        self.sums["squared_norm"] = squared_norm
-        flat = _flatten(self.sums)
-        dist.all_reduce(flat)
-        self.sums = _unflatten(flat, self.sums)
-        tokens = self.sums["tokens"].sum()
-        norm = self.sums["squared_norm"].sqrt() / tokens
-        self.sums |= {"local_loss": local_loss, "norm": norm}
-        return tokens, norm, _is_skipped(self.sums)
+    def all_reduce(self, squared_norm: Tensor, all_reduce: Callable[[Tensor], object]) -> Totals:
+        """This rank's own sums stay as they are, since a step that is cut short is reduced again."""
+        tokens = to_device(torch.from_numpy(self._counted.copy()), self._device)
+        own = self._sums | {"tokens": tokens, "squared_norm": squared_norm}
+        all_reduce(flat := _flatten(own))
+        sums = _unflatten(flat, own)
+        sums |= {
+            "local_loss": own["losses"].sum(),
+            "norm": sums["squared_norm"].sqrt() / sums["tokens"].sum(),
+        }
+        return Totals(sums, int(self._counted.sum()), self._tokens)
+
+
+class Waits(NamedTuple):
+    compute: list[Interval]
+    copy: list[Interval]
+    exchange: list[Interval]
 
 
 class PendingStep:
     """A step that the device may still be working on."""
 
     def __init__(
-        self,
-        step: int,
-        lr: float,
-        stats: StepStats,
-        clock: DeviceClock,
-        *,
-        compute: list[Interval],
-        copy_wait: list[Interval],
+        self, step: int, lr: float, totals: Totals, clock: DeviceClock, waits: Waits, sent_bytes: int | None
     ) -> None:
-        self.step, self.lr, self.stats, self.clock = step, lr, stats, clock
-        self.compute, self.copy_wait = compute, copy_wait
-        flat = _flatten(stats.sums)
-        self.on_host = flat.to("cpu", non_blocking=True)
-        self.end = DeviceEvent(flat.device)
+        self.step, self._lr, self._totals, self._clock = step, lr, totals, clock
+        self._waits, self._sent_bytes = waits, sent_bytes
+        flat = _flatten(totals.sums)
+        self._on_host = flat.to("cpu", non_blocking=True)
+        self._end = DeviceEvent(flat.device)
+        self._result: StepResult | None = None
 
     def wait(self) -> StepResult:
-        ended = self.clock.wait_for(self.end)
-        stats, sums = self.stats, _unflatten(self.on_host, self.stats.sums)
-        tokens = sums["tokens"].sum()
+        self._result = self._result or self._read(self._clock.wait_for(self._end))
+        return self._result
+
+    def _read(self, ended: float) -> StepResult:
+        totals, waits, sums = self._totals, self._waits, _unflatten(self._on_host, self._totals.sums)
+        tokens, own = sums["tokens"].sum(), totals.own_loss_tokens
         return StepResult(
             step=self.step,
             ended=ended,
             loss=float(sums["losses"].sum() / tokens),
-            local_loss=float(sums["local_loss"]) / stats.loss_tokens if stats.loss_tokens else math.nan,
-            loss_tokens=stats.loss_tokens,
-            tokens=stats.tokens,
+            local_loss=float(sums["local_loss"]) / own if own else math.nan,
+            loss_tokens=own,
+            tokens=totals.own_tokens,
             grad_norm=float(sums["norm"]),
-            lr=self.lr,
+            lr=self._lr,
             skipped=bool(_is_skipped(sums)),
-            compute_sec=seconds_in(self.compute) if stats.tokens else None,
-            copy_wait_sec=seconds_in(self.copy_wait),
+            compute_sec=seconds_in(waits.compute) if totals.own_tokens else None,
+            copy_wait_sec=seconds_in(waits.copy),
+            exchange_sec=seconds_in(waits.exchange) if waits.exchange else None,
+            sent_bytes=self._sent_bytes,
             source_loss_sums=sums["losses"].tolist(),
             source_tokens=sums["tokens"].long().tolist(),
             extra=_routing_metrics(sums["routing"] / tokens) if "routing" in sums else {},

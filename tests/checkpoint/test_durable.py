@@ -25,6 +25,7 @@ class Ranks:
         self.states = [sharded(tensors, index, count) for index in range(count)]
         shared = {
             "attempt": 1,
+            "writes": True,
             "store": store,
             "last": LastSave(0, time.time()),
             "event": lambda kind, *_, **__: self.events.append(kind),

@@ -166,6 +166,7 @@ class WarmWorkerGroup(WorkerGroup):
             start.check_gpus,
             reported_step,
             secrets.token_bytes(16),
+            start.replica,
         )
 
     def _note_step(self, checkpoint: Any, step: int) -> None:

@@ -18,7 +18,7 @@ from forge_ray.elastic.liveness import HEARTBEAT_SECONDS
 from forge_ray.elastic.status import Machine
 
 POLL_SECONDS = 0.25
-KNOCK_AFTER_SECONDS = 2 * HEARTBEAT_SECONDS
+KNOCK_AFTER_SECONDS = HEARTBEAT_SECONDS + 0.1
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class NodeWatch:
         self._inbox, self._pids_on, self._on_drain = inbox, pids_on, on_drain
         self._nodes: dict[str, _Watched] = {}
         self._is_closed = threading.Event()
-        inbox.every(POLL_SECONDS, self._knock_at_late_nodes)
+        inbox.every(0.1, self._knock_at_late_nodes)
         threading.Thread(target=self._watch_drains, name="drains", daemon=True).start()
 
     def add(self, machine: Machine) -> None:

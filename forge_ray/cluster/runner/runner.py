@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+import ray
 from ray.exceptions import RayError
 
-from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.checkpoint.snapshot_store import Snapshot
+from forge_ray.checkpoint.catalog import Entry, LastSave
 from forge_ray.cluster import nodes
 from forge_ray.cluster.metrics.hub import Hub
 from forge_ray.cluster.ray_train.controller import TrainControllerHandle
@@ -24,17 +24,18 @@ from forge_ray.cluster.ray_train.worker_group import GroupOrder
 from forge_ray.cluster.runner.inbox import Inbox
 from forge_ray.cluster.runner.node_watch import NodeWatch
 from forge_ray.cluster.runner.pool import Admission, Pool
-from forge_ray.cluster.snapshot_actor import SnapshotActors
 from forge_ray.cluster.worker import Setup
 from forge_ray.config import Job
 from forge_ray.elastic import health
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.controller import Controller, TooFewWorkers
+from forge_ray.elastic.status import HeldShard
 from forge_ray.errors import ForgeError
 from forge_ray.runs import Ending, Submission
 
 TICK_SECONDS = 0.2
 STRAGGLER_SECONDS = 10
+LONGEST_SAVE_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ class Runner:
         )
         offences = (spec.submission.run.read_json(health.FILE) or {}).get("offences", [])
         self._controller = Controller(settings, spec.last_save, offences, self._inbox.now())
-        setup = Setup(spec.job, spec.submission, spec.hub, spec.backend)
+        setup = Setup(
+            spec.job, spec.submission, spec.hub, spec.backend, makes_replicas=not spec.is_users_function
+        )
         self._pool = Pool(
             self._inbox, setup, spec.need, spec.admission, spec.shared_paths, spec.is_users_function
         )
@@ -132,7 +135,7 @@ class Runner:
             case m.AskToLeave():
                 pool.actor(action.worker).ask_to_leave.remote(action.attempt, action.durably)
             case m.Abort():
-                pool.actor(action.worker).abort.remote(action.attempt)
+                pool.actor(action.worker).abort.remote(action.attempt, action.lost)
             case m.WatchNode():
                 watch.add(action.machine)
             case m.ReleaseNode():
@@ -145,10 +148,11 @@ class Runner:
                 self._start_group(action)
             case m.EndGroup():
                 self.train_controller.end_group(action)
-            case m.SaveSnapshot():
-                threading.Thread(
-                    target=self._save, args=(watch.stores(), action.snapshot), daemon=True
-                ).start()
+            case m.SaveSnapshot(snapshot):
+                self._save_aside(snapshot.generation.step, partial(watch.stores().save, snapshot))
+            case m.SaveReplica(shards):
+                writers = [(pool.actor(worker), held) for worker, held in shards]
+                self._save_aside(shards[0][1].version.step, partial(_save_replica, writers))
             case m.FenceStorage():
                 self._fence.write(partial(self._fence_storage, action.attempt))
             case m.WriteOffences():
@@ -174,13 +178,16 @@ class Runner:
 
         self._inbox.when_done(self.train_controller.start_group(order), started)
 
-    def _save(self, stores: SnapshotActors, snapshot: Snapshot) -> None:
-        problem = None
-        try:
-            stores.save(snapshot, self._spec.submission)
-        except (RayError, OSError, ForgeError) as error:
-            problem = str(error).strip().rpartition("\n")[2] or type(error).__name__
-        self._inbox.put(m.SaveEnded(snapshot.generation.step, problem))
+    def _save_aside(self, step: int, save: Callable[[Submission], None]) -> None:
+        def run() -> None:
+            problem = None
+            try:
+                save(self._spec.submission)
+            except (RayError, OSError, ForgeError) as error:
+                problem = str(error).strip().rpartition("\n")[2] or type(error).__name__
+            self._inbox.put(m.SaveEnded(step, problem))
+
+        threading.Thread(target=run, name="save", daemon=True).start()
 
     def _fence_storage(self, attempt: int) -> None:
         self._spec.submission.fence(attempt)
@@ -191,6 +198,12 @@ class Runner:
 
     def _with_shortage(self, message: str) -> str:
         return f"{message} {nodes.describe_shortage(self._pool.need)}"
+
+
+def _save_replica(writers: list[tuple[Any, HeldShard]], submission: Submission) -> None:
+    entry = Entry.new(submission, *writers[0][1].version)
+    calls = [actor.save_replica.remote(held, entry) for actor, held in writers]
+    entry.commit(submission, ray.get(calls, timeout=LONGEST_SAVE_SECONDS))
 
 
 class _Writer:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from forge_ray.checkpoint.catalog import LastSave, Source
 from forge_ray.checkpoint.snapshot_store import Snapshot
+from forge_ray.elastic.status import Version
 
 
 class SnapshotStores(Protocol):
@@ -14,6 +15,8 @@ class SnapshotStores(Protocol):
         """Bytes, by node."""
 
     def source(self, snapshot: Snapshot, own_node: str) -> Source: ...
+
+    def clear(self, node: str, attempt: int) -> None: ...
 
     def replicator(self, index: int, is_aborted: Callable[[], bool]) -> Callable[..., bool]: ...
 
@@ -29,6 +32,7 @@ class RankAssignment:
     check_gpus: bool
     reported_step: int | None = None  # of the last checkpoint that the function itself has reported
     secret: bytes = b""  # known only to the group
+    replica: Version | None = None
     rank: int = 0
 
     @property

@@ -6,8 +6,9 @@ import contextlib
 import gc
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from forge_ray.elastic.worker.control import Control
 from forge_ray.elastic.worker.gpu_check import check_gpus
 from forge_ray.elastic.worker.process_group import ProcessGroup
 from forge_ray.elastic.worker.progress import Progress
+from forge_ray.elastic.worker.replicas import KeptReplica, Replicas
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.reported import ReportedMetrics
 from forge_ray.metrics.worker.reporter import Reporter
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from forge_ray.elastic.worker.saves import Saves
 
 _current: Attempt | None = None
+_last_messages: dict[str, str] = {}
 
 
 class Leave(BaseException):
@@ -47,6 +50,9 @@ class WorkerContext:
     event: Callable[..., None]
     open_reporter: Callable[..., Reporter]
     prepared: Any  # what its warm-up returned
+    address: str
+    makes_replicas: bool  # the function does, and with them torch's default process group
+    replica: KeptReplica = field(default_factory=KeptReplica)
 
 
 def current_attempt() -> Attempt:
@@ -71,6 +77,7 @@ class Attempt:
         self.cleanup = contextlib.ExitStack()
         self.must_leave = self.must_leave_durably = False
         self._saves: Saves | None = None
+        self._replicas: Replicas | None = None
         self._on_return: Callable[[], None] = lambda: None
         self._reporter: Reporter | None = None
         self._reports_checkpoints = False
@@ -111,14 +118,14 @@ class Attempt:
             save_allocator_snapshot(self.context.submission.run, given.rank)
             raise
         except Exception as error:
-            if self.group.has_network_error:
+            if self.group.has_network_error or self.context.replica.has_network_error:
                 raise ConnectionError("NCCL lost its connection to another worker.") from error
             raise
 
     def close(self) -> None:
         """Call once nothing holds the function's traceback, and through it the model."""
         global _current
-        _current = self._saves = None
+        _current = self._saves = self._replicas = None
         self._on_return = lambda: None
         self.cleanup.close()
         gc.collect()  # FSDP's and DDP's hooks form cycles
@@ -134,10 +141,15 @@ class Attempt:
             self.cleanup.callback(self._reporter.close, timeout=0)
         return self._reporter
 
-    def event(self, kind: str, message: str, **fields: Any) -> None:
+    def event(self, kind: str, message: str, *, if_changed: bool = False, **fields: Any) -> None:
         """For what every rank notices alike."""
-        if self.assignment.rank == 0:
+        is_old = if_changed and _last_messages.get(kind) == message
+        _last_messages[kind] = message
+        if self.assignment.rank == 0 and not is_old:
             self.context.event(kind, message, **fields)
+
+    def use_replicas(self, replicas: Replicas) -> None:
+        self._replicas = replicas
 
     def begin_steps(self, saves: Saves, on_return: Callable[[], None]) -> None:
         self._saves, self._on_return = saves, on_return
@@ -154,23 +166,29 @@ class Attempt:
         self.must_leave_durably |= durably
         self.must_leave = True
 
-    def abort(self) -> None:
-        self.group.abort()
+    def abort(self, lost: Collection[int] = ()) -> None:
         if saves := self._saves:
             saves.abandon()
+        self.group.aborted.set()
+        # Side by side, since on a GPU each abort waits for the kernels that the other group has stuck.
+        with ThreadPoolExecutor(1) as thread:
+            if replicas := self._replicas:
+                thread.submit(replicas.abort, lost)
+            self.group.abort()
 
     def hear_from_head(self) -> None:
         self._head_heard = time.monotonic()
 
     def status(self) -> Status:
-        progress, saves = self.progress, self._saves
+        progress, saves, replicas = self.progress, self._saves, self._replicas
         return Status(
             is_warm=True,
             attempt=self.assignment.attempt,
             step=progress.step,
             phase=progress.phase,
             changes=progress.changes,
-            collectives=self.group.collectives_entered(),
+            collectives=replicas.position() if replicas else self.group.collectives_entered(),
+            replicas=len(replicas.layout) if replicas else 0,
             step_seconds=progress.step_seconds,
             restored=progress.restored,
             first_step_began=progress.first_step_began,
@@ -186,6 +204,9 @@ class Attempt:
             torch.cuda.set_device(device)
         _forget_earlier_groups()
         self.cleanup.callback(self.group.leave)
+        if self.context.makes_replicas:
+            self.control = self.group.meet(given.rank, given.world_size)
+            return
         self.control = self.group.join(given.rank, given.world_size)
         if given.check_gpus:
             self.event("notice", check_gpus(self.group, self.control, device))

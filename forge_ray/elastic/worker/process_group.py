@@ -6,9 +6,10 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from torch.distributed import distributed_c10d as c10d
 from forge_ray.elastic.worker.control import Control
 
 RENDEZVOUS = timedelta(seconds=11)
+REPLICA_RENDEZVOUS = timedelta(seconds=12)  # differs, because that is how its sockets are told apart
 # The controller finds hangs. This only has to outlast the slowest honest wait.
 COLLECTIVE = timedelta(hours=2)
 CONNECT_SECONDS = 120
@@ -48,15 +50,28 @@ def open_store(host: str) -> dist.TCPStore:
     )
 
 
+class LinkError(ConnectionAbortedError):
+    """Between replicas. Each replica's own group is still sound."""
+
+
 class ProcessGroup:
     def __init__(
-        self, device: torch.device, store_address: tuple[str, int], backend: str | None = None
+        self,
+        device: torch.device,
+        store_address: tuple[str, int] | None,
+        backend: str | None = None,
+        name: str = "attempt",
     ) -> None:
-        self._device, self._store_address = device, store_address
+        """A group of one needs no address. A replica's lives beside the attempt's, and is aborted apart."""
+        self._device, self._store_address, self._name = device, store_address, name
         self._backend = backend or ("nccl" if device.type == "cuda" else "gloo")
         self._uses_nccl = device.type == "cuda" and "nccl" in self._backend
+        self._timeout = REPLICA_RENDEZVOUS if name == "replica" else RENDEZVOUS
         self.aborted = threading.Event()
         self.has_network_error = False  # so this rank aborted by itself
+        self._is_default = False
+        self._place = (0, 1)
+        self._links: Any = None
         self._lock = threading.Lock()
         self._left = threading.Event()
 
@@ -64,41 +79,51 @@ class ProcessGroup:
     def was_told_to_abort(self) -> bool:
         return self.aborted.is_set() and not self.has_network_error
 
+    def meet(self, rank: int, world_size: int) -> Control:
+        """Waits for everyone in the store. Gloo's own rendezvous could not be interrupted."""
+        self._place = (rank, world_size)
+        (control := Control(self.store("control"), world_size)).barrier()
+        return control
+
     def join(self, rank: int, world_size: int) -> Control:
-        """Makes the default group. `connect` it before its first collective."""
-        control = Control(self.store("control"), world_size)
-        store = self.store("torch")
-        # Gloo's own rendezvous cannot be interrupted, so first wait here until everyone has come.
-        control.barrier()
+        """Makes torch's default group. `connect` it before its first collective."""
+        store, control = self.store("torch"), self.meet(rank, world_size)
         c10d._world.group_count = 0  # a failed join leaves it raised, and the keys would then differ
+        self._is_default = True
         dist.init_process_group(
-            self._backend, store=store, rank=rank, world_size=world_size, timeout=RENDEZVOUS
+            self._backend, store=store, rank=rank, world_size=world_size, timeout=self._timeout
         )
         self.check()
         return control
 
     def store(self, prefix: str) -> dist.Store:
         """A connection of its own, since a call that waits holds up all others on the same one."""
-        store = self._abortably(lambda: dist.TCPStore(*self._store_address, timeout=RENDEZVOUS))
+        if not (address := self._store_address):
+            return dist.HashStore()
+        store = self.abortably(lambda: dist.TCPStore(*address, timeout=self._timeout))
         store.set_timeout(COLLECTIVE)
-        return dist.PrefixStore(prefix, store)
+        return dist.PrefixStore(prefix if self._name == "attempt" else f"{self._name}/{prefix}", store)
 
-    def connect(self, group: Any = None) -> None:
-        """A subgroup, or the default group. NCCL would otherwise connect inside the first step."""
-        group = group or dist.group.WORLD
+    def connect(self) -> None:
+        """NCCL would otherwise connect inside the first step."""
+        group: Any = dist.group.WORLD
         c10d._set_pg_timeout(COLLECTIVE, group)
-        if not self._uses_nccl:
-            return
-        nccl = group._get_backend(self._device)
+        if self._uses_nccl:
+            self._connect_nccl(group._get_backend(self._device))
 
-        def make_communicator() -> None:
-            torch.cuda.set_device(self._device)
-            nccl.eager_connect_single_device(self._device)
-            if self.aborted.is_set() or self._left.is_set():
-                nccl.abort()
-
-        self._abortably(make_communicator)
-        threading.Thread(target=self._watch, args=(nccl,), name="nccl-errors", daemon=True).start()
+    def links(self) -> "Links":
+        """Between all ranks that have met, apart from torch's default group."""
+        store, (rank, world_size) = self.store("links"), self._place
+        Control(store, world_size).barrier()
+        if self._uses_nccl:
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = COLLECTIVE
+            self._links = dist.ProcessGroupNCCL(store, rank, world_size, options)
+            self._connect_nccl(self._links)
+        else:
+            self._links = dist.ProcessGroupGloo(store, rank, world_size, self._timeout)
+        self.check()
+        return Links(self._links, self, self._device)
 
     def check(self) -> None:
         """An aborted collective may return garbage, so nothing computed since may be kept."""
@@ -110,7 +135,7 @@ class ProcessGroup:
         if self._lock.acquire(blocking=False):
             try:
                 with contextlib.suppress(RuntimeError):
-                    groups: list[Any] = [] if self._left.is_set() else [*c10d._world.pg_map]
+                    groups: list[Any] = [] if self._left.is_set() else self._torch_groups()
                     return sum(group._get_sequence_number_for_group() for group in groups)
             finally:
                 self._lock.release()
@@ -121,7 +146,7 @@ class ProcessGroup:
         self.aborted.set()
         with self._lock:
             if not self._left.is_set():
-                _shut_sockets(self._store_address[1])
+                self._shut_sockets()
                 self._abort_communicators()
 
     def leave(self) -> None:
@@ -129,16 +154,30 @@ class ProcessGroup:
             self._left.set()
             # Also after a clean end, because NCCL's orderly shutdown would wait for a peer that just died.
             self._abort_communicators()
-        if dist.is_initialized():
+        self._links = None
+        if self._is_default and dist.is_initialized():
             c10d._abort_process_group() if self._uses_nccl else dist.destroy_process_group()
 
     def _abort_communicators(self) -> None:
         """Side by side, since each abort waits for the kernels that another communicator has stuck."""
-        if self._uses_nccl and (groups := [*c10d._world.pg_map]):
+        if self._uses_nccl and (groups := [*self._torch_groups(), *filter(None, [self._links])]):
             with ThreadPoolExecutor(len(groups)) as threads:
-                list(threads.map(dist.ProcessGroup.abort, groups))
+                list(threads.map(lambda group: group.abort(), groups))
 
-    def _abortably(self, connect: Callable[[], T]) -> T:
+    def _torch_groups(self) -> list[Any]:
+        return [*c10d._world.pg_map] if self._is_default else []
+
+    def _connect_nccl(self, nccl: Any) -> None:
+        def make_communicator() -> None:
+            torch.cuda.set_device(self._device)
+            nccl.eager_connect_single_device(self._device)
+            if self.aborted.is_set() or self._left.is_set():
+                nccl.abort()
+
+        self.abortably(make_communicator)
+        threading.Thread(target=self._watch, args=(nccl,), name="nccl-errors", daemon=True).start()
+
+    def abortably(self, connect: Callable[[], T]) -> T:
         """Nothing interrupts a connection attempt, so it gets a thread that an abort can leave behind."""
         self.check()
         result: Future[T] = Future()
@@ -165,23 +204,87 @@ class ProcessGroup:
                 self.has_network_error = True
                 self.abort()
 
+    def _shut_sockets(self) -> None:
+        """Nothing else frees a thread that waits in gloo.
 
-def _shut_sockets(store_port: int) -> None:
-    """Nothing else frees a thread that waits in gloo.
-
-    Gloo's connections have the group's first timeout as their receive timeout, and Ray's have none.
-    """
-    marks = {RENDEZVOUS.total_seconds(), dist.default_pg_timeout.total_seconds()}
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if not str(link.readlink()).startswith("socket:"):
-                continue
-            with socket.socket(fileno=os.dup(int(link.name))) as connection:
-                if connection.family not in (socket.AF_INET, socket.AF_INET6):
+        Gloo's connections have their group's first timeout as their receive timeout, and Ray's have none.
+        """
+        marks = {self._timeout.total_seconds()}
+        if self._is_default:  # a user's function may have made groups of its own
+            marks.add(dist.default_pg_timeout.total_seconds())
+        store = self._store_address and (self._store_address[0], self._store_address[1])
+        for link in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if not str(link.readlink()).startswith("socket:"):
                     continue
-                peer_port = connection.getpeername()[1]  # raises for a listener, which must stay open
-                seconds, _ = struct.unpack(
-                    "ll", connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
-                )
-                if seconds in marks or peer_port == store_port:
-                    connection.shutdown(socket.SHUT_RDWR)
+                with socket.socket(fileno=os.dup(int(link.name))) as connection:
+                    if connection.family not in (socket.AF_INET, socket.AF_INET6):
+                        continue
+                    host, port, *_ = connection.getpeername()  # raises for a listener, which must stay open
+                    seconds, _ = struct.unpack(
+                        "ll", connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
+                    )
+                    if seconds in marks or (host.removeprefix("::ffff:"), port) == store:
+                        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Links:
+    """Carries tensors between replicas. On a GPU its calls only queue the work."""
+
+    def __init__(self, backend: Any, group: ProcessGroup, device: torch.device) -> None:
+        self._backend, self._group, self._device = backend, group, device
+        self.rank, self.world_size = backend.rank(), backend.size()
+        self.sent_bytes = 0
+        self._connected: set[tuple[bool, int]] = set()
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        options = dist.AllreduceOptions()
+        options.timeout = COLLECTIVE
+        with self._as_link_error():
+            self._wait(self._backend.allreduce([tensor], options))
+
+    def transfer(
+        self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]
+    ) -> None:
+        """Each with the other rank. Two ranks must list what they have for each other in the same order."""
+        if not (sends or receives):
+            return
+        self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
+        routes = {(True, rank) for rank, _ in sends} | {(False, rank) for rank, _ in receives}
+        with self._as_link_error():
+            if (
+                self._device.type == "cuda" and not routes <= self._connected
+            ):  # NCCL connects at the first use
+                self._group.abortably(partial(self._transfer, sends, receives))
+                self._connected |= routes
+            else:
+                self._transfer(sends, receives)
+
+    def _transfer(
+        self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]
+    ) -> None:
+        backend, is_nccl = self._backend, self._device.type == "cuda"
+        if is_nccl:
+            torch.cuda.set_device(self._device)
+            backend._start_coalescing()
+        try:
+            works = [backend.recv([tensor], rank, 0) for rank, tensor in receives]
+            works += [backend.send([tensor], rank, 0) for rank, tensor in sends]
+        finally:
+            coalesced = [backend._end_coalescing()] if is_nccl else []
+        for work in coalesced or works:
+            self._wait(work)
+
+    def _wait(self, work: Any) -> None:
+        # Given a timeout, NCCL would hold up the host. Without one, gloo would keep the rendezvous' own.
+        work.wait() if self._device.type == "cuda" else work.wait(COLLECTIVE)
+
+    @contextlib.contextmanager
+    def _as_link_error(self) -> Iterator[None]:
+        try:
+            self._group.check()
+            yield
+        except (RuntimeError, ConnectionError, Aborted) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise LinkError(f"the link to another replica broke: {error}") from error

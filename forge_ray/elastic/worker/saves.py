@@ -13,6 +13,7 @@ from forge_ray.checkpoint.snapshot_store import STORE_SHARE, placement
 from forge_ray.checkpoint.snapshots import SnapshotSaver
 from forge_ray.checkpoint.state import State, largest_shard_bytes
 from forge_ray.elastic.worker.attempt import Attempt
+from forge_ray.elastic.worker.replicas import Replicas
 
 # A resize waits this long for a checkpoint in progress. The next group makes up for one that it drops.
 COURTESY_SECONDS = 1.0
@@ -22,7 +23,7 @@ JOURNAL_SECONDS = 5.0
 
 
 class Flags(NamedTuple):
-    """A rank's control flags before a step. One rank's is enough to raise a flag for the group."""
+    """A rank's control flags after a step. One rank's is enough to raise a flag for the group."""
 
     leave: bool
     leave_durably: bool
@@ -35,11 +36,22 @@ class Saves:
     """All ranks call its methods in the same order, and act only on the group's flags."""
 
     def __init__(
-        self, attempt: Attempt, state: Callable[[], State], restored: Restored, overlaps: bool | None
+        self,
+        attempt: Attempt,
+        state: Callable[[], State],
+        restored: Restored,
+        overlaps: bool | None,
+        replicas: Replicas | None,
     ) -> None:
         context, given = attempt.context, attempt.assignment
-        self._attempt, self._state, self._control = attempt, state, attempt.control
+        self._attempt, self._control = attempt, attempt.control
+        self._is_replicated = replicas is not None and not replicas.is_lone
+        self._takes_snapshots = context.job.checkpoint.snapshots and not self._is_replicated
         self._timeout, first = context.job.cluster.wait_seconds, state()
+        self._state, writes = state, given.rank < first.count
+        if replicas and self._is_replicated:
+            first, writes = replicas.checkpoint_share(first)
+            self._state = lambda: first
         self._copier = Copier(context.device, overlaps=overlaps)
         attempt.cleanup.callback(self._copier.close)
         self._durable = DurableSaver(
@@ -49,8 +61,11 @@ class Saves:
             self._copier,
             attempt=given.attempt,
             rank=given.rank,
+            writes=writes,
             store=attempt.group.store("saves"),
-            last=given.last_save if restored.source == "snapshot" else LastSave(restored.step, time.time()),
+            last=given.last_save
+            if restored.source in ("replica", "snapshot")
+            else LastSave(restored.step, time.time()),
             event=context.event,
             unjournaled=self._unjournaled,
         )
@@ -59,7 +74,7 @@ class Saves:
         replicate = given.stores.replicator(given.rank, attempt.group.aborted.is_set)
         self._snapshots = SnapshotSaver(self._copier, given.attempt, replicate, complete)
         self._holders: list[list[str]] = []  # by shard; empty where there are no snapshots
-        self._shard_bytes = -1
+        self._shard_bytes, self._has_stepped = -1, False
         self._shards = first.count
         self._confirm(first)
         if self._own_holders:
@@ -70,8 +85,8 @@ class Saves:
         if self._durable.step_is_due(restored_step):
             self._durable.begin(restored_step, self._state())
 
-    def post_flags(self) -> int:
-        """Before a step. Waits for nobody."""
+    def agree_on_flags(self) -> Flags:
+        """Waits until every rank has come as far."""
         attempt, durable, snapshots = self._attempt, self._durable, self._snapshots
         durable.check()
         is_due = bool(self._holders) and snapshots.cadence.is_due(time.monotonic())
@@ -85,16 +100,16 @@ class Saves:
             no_snapshot=not is_ready,
             snapshot_incomplete=not snapshots.is_stored,
         )
-        return self._control.post(tuple(flags))
-
-    def collect_flags(self, posted: int) -> Flags:
-        """After that step, by when the others have long posted theirs."""
-        flags = Flags(*map(any, zip(*self._control.collect(posted), strict=True)))
+        flags = Flags(*map(any, zip(*self._control.gather(tuple(flags)), strict=True)))
         if not flags.snapshot_incomplete:
             self._snapshots.confirm()
         return flags
 
     def step_ended(self, unix_time: float) -> None:
+        if self._is_replicated and not self._has_stepped:
+            given = self._attempt.assignment
+            given.stores.clear(given.node_by_rank[given.rank], given.attempt)
+        self._has_stepped = True
         self._snapshots.cadence.step_ended(time.monotonic() - (time.time() - unix_time))
 
     def are_due(self, step: int, flags: Flags) -> bool:
@@ -109,7 +124,7 @@ class Saves:
             self._snapshots.begin(step, state, self._own_holders)
 
     def save_for_next_group(self, step: int, *, durably: bool) -> None:
-        if durably or not self._snapshot_and_wait(step):
+        if durably or not (self._is_replicated or self._snapshot_and_wait(step)):
             self.save_and_wait(step)
         elif self._durable.is_writing_milestone:
             self._durable.finish(self._timeout)
@@ -135,9 +150,9 @@ class Saves:
             return {}
         now = time.time()
         ages = {"cluster/checkpoint_age_sec": max(0, now - self._durable.committed.time)}
-        return ages | (
-            {"cluster/snapshot_age_sec": now - self._snapshots.complete_time} if self._holders else {}
-        )
+        if self._holders:
+            ages["cluster/snapshot_age_sec"] = now - self._snapshots.complete_time
+        return ages | {"cluster/work_at_risk_sec": 0 if self._is_replicated else min(ages.values())}
 
     def status(self) -> dict[str, Any]:
         """Its fields of a `Status`."""
@@ -147,9 +162,11 @@ class Saves:
             nodes = len(set(given.node_by_rank))
             shards_on_a_node = -(-self._shards * min(2, nodes) // nodes)
             fields |= {
-                "has_own_snapshot": self._snapshots.has_own_complete,
+                "has_own_snapshot": self._has_stepped
+                if self._is_replicated
+                else self._snapshots.has_own_complete,
                 "last_save": self._durable.committed,
-                "holders": self._holders,
+                "holders": None if self._is_replicated else self._holders,
                 "store_bytes": int(2 * shards_on_a_node * self._shard_bytes / STORE_SHARE),
             }
         return fields
@@ -167,7 +184,7 @@ class Saves:
         given = self._attempt.assignment
         size = max(self._control.gather(largest_shard_bytes(state)))
         self._attempt.group.check()
-        if size != self._shard_bytes and self._attempt.context.job.checkpoint.snapshots:
+        if size != self._shard_bytes and self._takes_snapshots:
             self._holders = placement(given.node_by_rank, given.stores.room, size, state.count)
         self._shard_bytes = size
 

@@ -18,7 +18,8 @@ from forge_ray.checkpoint.state import Checkpointable
 from forge_ray.checkpoint.state_dicts import StateDicts
 from forge_ray.elastic.status import Phase
 from forge_ray.elastic.worker.attempt import Leave, current_attempt
-from forge_ray.elastic.worker.saves import Saves
+from forge_ray.elastic.worker.replicas import Replicas
+from forge_ray.elastic.worker.saves import Flags, Saves
 from forge_ray.errors import BadInput
 
 STORAGE_RETRY_SECONDS = 120
@@ -54,7 +55,9 @@ def steps(total: int, /, **objects: Any) -> Iterator[int]:
 class Steps:
     """Restores the state when it is made. Our own trainer and `steps` both loop through it."""
 
-    def __init__(self, total: int, state: Checkpointable, *, overlaps: bool | None) -> None:
+    def __init__(
+        self, total: int, state: Checkpointable, *, overlaps: bool | None, replicas: Replicas | None = None
+    ) -> None:
         """With `overlaps`, the state is copied beside the next step, whose update must wait for that."""
         self._attempt = attempt = current_attempt()
         if attempt.uses_steps:
@@ -62,11 +65,14 @@ class Steps:
                 "A training function can call forge_ray.steps only once. Loop over all its steps there."
             )
         with attempt.progress.during(Phase.STARTING):
-            self.restored = self._restore(state)
-            self._saves = Saves(attempt, state.state, self.restored, overlaps)
+            in_replicas = replicas.restored_step if replicas else None
+            self.restored = self._restore(state) if in_replicas is None else Restored(in_replicas, "replica")
+            self._saves = Saves(attempt, state.state, self.restored, overlaps, replicas)
         self._total = max(total, self.restored.step)
         self._on_break: Callable[[], None] = lambda: None
         self._save_seconds = 0.0
+        self._flags: Flags | None = None
+        self.commits_steps = replicas is not None and not replicas.is_lone
         attempt.progress.start_from(self.restored.step, self.restored.source)
         attempt.begin_steps(self._saves, on_return=lambda: self._on_break())
 
@@ -75,9 +81,9 @@ class Steps:
         saves, progress = self._saves, self._attempt.progress
         saves.catch_up(self.restored.step)
         for step in numbers:
-            posted = saves.post_flags()
+            self._flags = None
             yield step
-            flags = saves.collect_flags(posted)
+            flags = self._flags or saves.agree_on_flags()
             if step < self._total and saves.are_due(step, flags):
                 finish()
                 started = time.perf_counter()
@@ -113,9 +119,14 @@ class Steps:
             self._on_break = lambda: None
             end(step)
 
+    def confirm_step(self) -> None:
+        """Returns once every rank has called it in this step. The loop does it after a body that has not."""
+        self._flags = self._saves.agree_on_flags()
+
     def step_ended(self, step: int, started: float, ended: float) -> dict[str, float]:
         """Call before reporting a step, with Unix times. Returns metrics to report with it."""
-        self._attempt.group.check()
+        if not self.commits_steps:
+            self._attempt.group.check()
         self._attempt.progress.finished(step, started, ended)
         self._saves.step_ended(ended)
         return self._saves.ages()
