@@ -274,7 +274,7 @@ class Controller:
             return self._start(workers)
         members.recruit(wanted, (), self._failures.suspect)
         members.release_nodes(lambda node: recovery.needs(node, None))
-        return None if workers else self._wait_for_workers(wanted)
+        return self._wait_for_state() if workers else self._wait_for_workers(wanted)
 
     def _start(self, workers: list[Worker]) -> None:
         workers = sorted(workers, key=lambda worker: (worker.node.arrived, worker.node.id))
@@ -286,6 +286,14 @@ class Controller:
         self._outbox.send(
             m.StartGroup(group.attempt, numbers, snapshot, self._recovery.last_save, check_gpus)
         )
+
+    def _wait_for_state(self) -> None:
+        """Silent nodes are given up sooner, so a long wait is for storage."""
+        waited = self._liveness.now - self._recovery.held_up_since
+        if waited > SILENCE_LIMIT_SECONDS:
+            self._log.say("notice", "The next group waits for storage.", once=("storage", self._idle_since))
+        if waited > max(self._settings.wait_seconds, SLOW_PHASE_SECONDS):
+            self._end_with(ForgeError(f"Gave up after {waited:.0f} s of waiting for storage."))
 
     def _wait_for_workers(self, wanted: list[Worker]) -> None:
         settings, have = self._settings, len(wanted)

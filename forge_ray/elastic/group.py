@@ -148,7 +148,7 @@ class Group:
             self._last_seen_stopped = self._liveness.now
         limit = ALL_FROZEN_SECONDS if len(stopped) == len(self.workers) > 1 else FROZEN_SECONDS
         frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
-        self._several_were_stopped |= bool(frozen) and len(stopped) > 1
+        self._several_were_stopped = len(stopped) > 1 or (bool(stopped) and self._several_were_stopped)
         return self._lose(frozen, Loss(f"was frozen for {limit:.0f} s", not self._several_were_stopped))
 
     def lose_stuck(self) -> list[Worker]:
@@ -168,7 +168,9 @@ class Group:
         if behind == inside and len(inside) > 1:
             return []
         may_wait_for_storage = any(self.statuses[rank].phase != Phase.STEPPING for rank in behind)
-        return self._lose(behind, Loss(f"made no progress for {self.stall:.0f} s", not may_wait_for_storage))
+        has_unprobed_links = any(map(self._liveness.store_is_silent, self.nodes))
+        is_own_fault = not (may_wait_for_storage or has_unprobed_links)
+        return self._lose(behind, Loss(f"made no progress for {self.stall:.0f} s", is_own_fault))
 
     def lose_silent(self) -> None:
         """They keep their processes, and may join a later group."""

@@ -53,10 +53,12 @@ class Links:
     def probe(self, *, unless_within: float) -> None:
         liveness = self._liveness
         if self._began is None and liveness.now - self._ended >= unless_within:
-            nodes = [node.id for node in liveness.answering_stores() if not liveness.is_late(node)]
+            nodes = [node for node in liveness.nodes.values() if not liveness.is_late(node)]
             self._probe += 1
-            self._began, self._asked, self._answers = liveness.now, set(nodes), {}
-            self._outbox.send(ProbeLinks(self._probe, nodes))
+            self._began, self._asked = liveness.now, {node.id for node in nodes}
+            # One whose snapshot actor is silent will not answer, but the others can tell of it.
+            self._answers = {node.id: frozenset() for node in nodes if liveness.store_is_silent(node)}
+            self._outbox.send(ProbeLinks(self._probe, [node.id for node in nodes]))
 
     def hear(self, event: LinksProbed) -> None:
         if event.probe == self._probe and self._began is not None:

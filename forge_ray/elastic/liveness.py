@@ -81,6 +81,8 @@ class Liveness:
         self.now = now
 
     def add_worker(self, number: int, machine: Machine, tier: Tier) -> Worker:
+        if self.nodes.keys() <= {self._head_node}:  # there was nobody to hear
+            self._heard_from_afar = self.now
         if machine.node_id not in self.nodes:
             self.nodes[machine.node_id] = Node(machine.node_id, self.now, self.now, self.now)
         self._hear(node := self.nodes[machine.node_id])
@@ -112,14 +114,14 @@ class Liveness:
     def node_heard(self, event: NodeHeard) -> None:
         if node := self.nodes.get(event.node):
             # After a gap the whole node may have been paused, which is no worker's fault.
-            earlier = node.stopped_since if self.now - node.store_heard < LATE_SECONDS else {}
+            earlier = {} if self.store_is_late(node) else node.stopped_since
             node.stopped_since = {pid: earlier.get(pid, self.now) for pid in event.stopped_pids}
             node.inventory, node.fenced, node.store_heard = event.inventory, event.fenced, self.now
             self._hear(node)
 
     def node_unreachable(self, event: NodeUnreachable) -> None:
         if (node := self.nodes.get(event.node)) and event.since >= max(node.heard, self._outage_ended):
-            node.is_unreachable = True
+            node.is_unreachable, node.settled = True, max(node.settled, self.now)
 
     def is_late(self, node: Node) -> bool:
         return self.now - node.heard > LATE_SECONDS
@@ -130,12 +132,17 @@ class Liveness:
     def store_is_silent(self, node: Node) -> bool:
         return node.is_unreachable or self.silence(max(node.store_heard, node.store_asked)) > PAUSED_SECONDS
 
+    def store_is_late(self, node: Node) -> bool:
+        return self.now - node.store_heard > LATE_SECONDS
+
     def store_is_hung(self, node: Node) -> bool:
-        return self._is_alone_in_silence(node, max(node.store_heard, node.store_asked))
+        """Silent for long, while its node's workers answer."""
+        last_excused = max(node.store_heard, node.store_asked, node.settled)
+        return self.silence(last_excused) > SILENCE_LIMIT_SECONDS and not self.is_late(node)
 
     def is_mute(self, worker: Worker) -> bool:
-        """A warm-up may hold the interpreter lock for long."""
-        return self._is_alone_in_silence(worker.node, worker.heard + SILENCE_LIMIT_SECONDS)
+        """Silent for so long that Ray would have given its node up, were that the cause."""
+        return self.silence(max(worker.heard, worker.node.settled)) > 2 * SILENCE_LIMIT_SECONDS
 
     def answering_stores(self) -> list[Node]:
         return [node for node in self.nodes.values() if not self.store_is_silent(node)]
@@ -149,10 +156,6 @@ class Liveness:
     def silence(self, last_heard: float) -> float:
         """Without the time for which the head's own link is to blame."""
         return max(0, self.now - max(last_heard, self._excused_until))
-
-    def _is_alone_in_silence(self, node: Node, last_heard: float) -> bool:
-        """Whether one process has said nothing for long, while its node was in reach."""
-        return self.silence(max(last_heard, node.settled)) > SILENCE_LIMIT_SECONDS and not self.is_late(node)
 
     def _hear(self, node: Node) -> None:
         if (gap := self.now - node.heard) > LATE_SECONDS:

@@ -222,9 +222,10 @@ class Membership:
         return worker.node.id in self.draining or is_frozen or self._liveness.is_mute(worker)
 
     def _can_hand_back(self, worker: Worker) -> bool:
-        """Not one that holds a bad device, which Ray would hand out again, or one of a higher tier."""
+        """Not one of a higher tier, or one whose device or node is bad, since Ray would hand it out again."""
         is_bad = worker.machine.is_named_in(self._settings.exclude) or self._is_quarantined(worker)
-        return self._liveness.answers(worker) and worker.tier.level == self._tier and not is_bad
+        is_sound = self._liveness.answers(worker) and not self._liveness.store_is_late(worker.node)
+        return is_sound and worker.tier.level == self._tier and not is_bad
 
     def _release_node(self, node: Node, *, has_died: bool) -> None:
         self._liveness.remove_node(node, has_died=has_died)

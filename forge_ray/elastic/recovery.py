@@ -20,12 +20,13 @@ class Recovery:
         self._liveness, self._links, self._outbox = liveness, links, outbox
         self.last_save = last_save
         self.is_saving = False
+        self.held_up_since = math.inf  # a group that had its workers
         self._known_saves = {last_save}
         self._failed_saves: deque[float] = deque([-math.inf], maxlen=10)  # when
         self._attempt = self._fence_asked = self._fence_written = 0
 
     def group_formed(self, attempt: int) -> None:
-        self._attempt = attempt
+        self._attempt, self.held_up_since = attempt, math.inf
 
     def note_save(self, status: Status) -> None:
         """The latest group's word counts also for an older step: it may have found the newer one damaged."""
@@ -50,6 +51,7 @@ class Recovery:
 
     def prepare_start(self, workers: list[Worker], ended: Group | None) -> bool:
         """True once these workers can load the newest state, and the last group can commit no other."""
+        self.held_up_since = min(self.held_up_since, self._liveness.now)
         if self.is_worth_waiting():
             return False
         snapshot = self.reachable_by(workers)

@@ -70,18 +70,18 @@ def _freeze(world, workers, seconds):
     _lasting(world, f"workers {[each.id for each in workers][:8]} are frozen", seconds, thaw, cost=15)
 
 
-def freeze(world):
+def freeze(world, seconds=None):
     for worker in _some(world, _workers(world)):
         world.checks.device_failed(worker)
-        _freeze(world, [worker], world.rng.choice([2, 4, 10, NEVER]))
+        _freeze(world, [worker], seconds or world.rng.choice([2, 4, 10, NEVER]))
 
 
-def freeze_all(world):
+def freeze_all(world, seconds=None):
     workers = _workers(world)
     if sum(each.run is not None for each in workers) == 1:
         for worker in workers:
             world.checks.device_failed(worker)
-    _freeze(world, workers, world.rng.choice([3, 10, 10, 25]))
+    _freeze(world, workers, seconds or world.rng.choice([3, 10, 10, 25]))
 
 
 def hang(world):
@@ -111,7 +111,7 @@ def vanish(world):
         _replace(world, host)
 
 
-def pause(world):
+def pause(world, seconds=None):
     def resume():
         for host in hosts:
             host.pauses -= 1
@@ -124,7 +124,7 @@ def pause(world):
     for host in hosts:
         host.pauses += 1
     world.update_hosts()
-    _lasting(world, f"{_names(hosts)} paused", world.rng.choice([3, 10, 10, LONGEST_BLIP]), resume)
+    _lasting(world, f"{_names(hosts)} paused", seconds or world.rng.choice([3, 10, 10, LONGEST_BLIP]), resume)
 
 
 def kill_store(world):
@@ -137,7 +137,7 @@ def freeze_store(world):
     for host in _some(world, [host for host in _hosts(world) if host.store]):
         world.note(f"FAULT: the store of {host.id} is frozen")
         host.store.is_frozen = True
-        world.checks.disturbed(SILENCE_SECONDS)
+        world.checks.store_froze()
 
 
 def _drain(world, host):
@@ -175,35 +175,37 @@ def _cut(world, one, other, seconds, *, is_one_way=False):
         _lasting(world, f"{_names(one)} cannot reach {_names(other)}", seconds, mend)
 
 
-def partition(world):
+def partition(world, seconds=None):
     """The head is on one side, or reaches both."""
     hosts = _hosts(world)
     one = set(_some(world, hosts, len(hosts) - 1))
     other = {*hosts, *world.rng.choice([[], [world.head]])} - one
-    _cut(world, one, other, world.rng.choice([2, 8, 20, 45, NEVER]))
+    _cut(world, one, other, seconds or world.rng.choice([2, 8, 20, 45, NEVER]))
 
 
-def one_way_link(world):
+def one_way_link(world, seconds=None):
     if len(hosts := _hosts(world)) > 1:
         one, other = world.rng.sample(hosts, 2)
-        _cut(world, {one}, {other}, world.rng.choice([3, 20, NEVER, NEVER]), is_one_way=True)
+        _cut(world, {one}, {other}, seconds or world.rng.choice([3, 20, NEVER, NEVER]), is_one_way=True)
 
 
-def cut_from_head(world):
+def cut_from_head(world, seconds=None):
     hosts = _hosts(world)
-    _cut(world, {world.head}, _some(world, hosts, len(hosts)), world.rng.choice([5, 12, 25, 50, 50]))
+    _cut(
+        world, {world.head}, _some(world, hosts, len(hosts)), seconds or world.rng.choice([5, 12, 25, 50, 50])
+    )
 
 
-def head_blip(world):
-    _cut(world, {world.head}, _hosts(world), world.rng.choice([2, 5, 12, 12, LONGEST_BLIP]))
+def head_blip(world, seconds=None):
+    _cut(world, {world.head}, _hosts(world), seconds or world.rng.choice([2, 5, 12, 12, LONGEST_BLIP]))
 
 
-def storage_outage(world):
+def storage_outage(world, seconds=None):
     def end():
         world.storage.outages -= 1
 
     world.storage.outages += 1
-    _lasting(world, "storage is out", world.rng.choice([5, 20, 45]), end, cost=0)
+    _lasting(world, "storage is out", seconds or world.rng.choice([5, 20, 45]), end, cost=0)
     if world.rng.random() < 0.5:
         join(world)
 

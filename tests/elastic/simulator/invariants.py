@@ -2,12 +2,12 @@
 
 progress    While storage is up and min_workers healthy devices can talk to each other and to the head, a step
             is made within the bound below, counted from the last start or end of a fault. The run never ends
-            unasked.
+            unasked, unless its first three starts all crash.
 size        Once the faults are over, the group grows to the largest set that can talk, up to max_workers.
 state       No group starts from less than a checkpoint that the head was told of, or a snapshot that is
             complete on the stores that it hears. No working store is ended while the newest state needs it.
-            Short pauses and blips go back no further than the third newest snapshot, and a blip redoes
-            nothing unless the head itself trains.
+            For a minute, a group starts at most one snapshot behind what silent stores are known to hold.
+            A blip at the head redoes nothing, unless the head itself trains.
 one writer  Once a group has been started, an earlier one commits no step that it made afterwards, and cannot
             change the stores that the new one loads from. No worker is in two groups.
 blame       A device has no more offences than it had faults of its own.
@@ -56,13 +56,18 @@ class Checks:
         self._excused_until = self._progressed = self._disturbed = world.now
         self._own_faults, self._quarantined = Counter(), set()
         self._reasons_to_end, self._has_failed_to_save = set(), False
-        self._crashes_with_peers = self._safe_step = self._capacity = 0
+        self._crashes_with_peers = self._capacity = 0
         self._is_capacity_stale = True
 
     def disturbed(self, extra_seconds=0):
         now = self._disturbed = self.world.now
         self._excused_until = max(self._excused_until, now + extra_seconds)
         self._is_capacity_stale = True
+
+    def store_froze(self):
+        """It is replaced after a minute in which its node was in reach, which adds to any other fault."""
+        self._usual += SILENCE_SECONDS
+        self.disturbed(SILENCE_SECONDS)
 
     def excuse(self, seconds):
         """For time that is the job's own."""
@@ -158,8 +163,6 @@ class Checks:
     def stepped(self, run):
         if run.replaced_at_step is None:
             self._progressed, self.furthest = self.world.now, max(self.furthest, run.step)
-            if run.ranks[0].host.dark_since is None and all(host.dark_since is None for host in run.hosts):
-                self._safe_step = max([self._safe_step, *run.snapshot_steps[-3:-2]])
 
     def committed(self, run, step):
         is_own = run.replaced_at_step is None or step <= run.replaced_at_step
@@ -180,8 +183,10 @@ class Checks:
         require(step >= heard, "state", f"attempt {run.attempt} starts from step {step}, not {heard}")
         if run.uses_steps and schedule.has_only("head_blip", "join") and not schedule.on_head:
             require(step >= self.furthest or self._lost_a_node(), "state", "a blip cost steps")
-        if schedule.has_only("head_blip", "pause", "freeze_all", "join"):
-            require(step >= self._safe_step or self._lost_a_node(), "state", "silence cost snapshots")
+        least = self._one_behind_the_silent()
+        require(
+            step >= least, "state", f"attempt {run.attempt} starts from {step}, and silent nodes have more"
+        )
         for store in {
             world.hosts[node].store for nodes in (snapshot.holders if snapshot else ()) for node in nodes
         }:
@@ -190,6 +195,18 @@ class Checks:
         for earlier in world.runs[-1:]:
             earlier.replaced_at_step = earlier.step
         require(schedule.min_workers <= len(run.ranks) <= schedule.max_workers, "size", "out of bounds")
+
+    def _one_behind_the_silent(self):
+        """The snapshot before the newest that was complete on living stores when they were last heard."""
+        now, hosts = self.world.now, self.world.hosts.values()
+        stores = [host.store for host in hosts if host.store and not host.is_given_up]
+        told = {each.host.id: each.told for each in stores if now - each.last_heard < SILENCE_SECONDS - 1}
+        if not (snapshot := newest_complete(told)):
+            return 0
+        run = self.world.runs[snapshot.generation.attempt - 1]
+        return max(
+            [run.restored.step, *(step for step in run.snapshot_steps if step < snapshot.generation.step)]
+        )
 
     def _lost_a_node(self):
         """Overlapping blips may add up to more than Ray bears."""
@@ -232,5 +249,5 @@ class Checks:
         elif isinstance(ending, TooFewWorkers):
             is_asked = self.capacity() < self.schedule.min_workers
         else:
-            is_asked = False
+            is_asked = not self.furthest and self._own_faults.total() >= 3  # no worker has ever started
         return require(is_asked or self._reasons_to_end, "progress", f"the run ended unasked: {ending}")

@@ -62,7 +62,7 @@ class Store(Actor):
     def __init__(self, host):
         super().__init__(host)
         self.shards, self.fenced, self.inventory = SnapshotStore(), 0, {}
-        self.last_heard = -NEVER
+        self.last_heard, self.told = -NEVER, {}
 
     def take(self, generation, complete, indices, receipt):
         self.shards.make_room(generation, complete)

@@ -38,6 +38,7 @@ LARGEST = 1024
 class Fault(NamedTuple):
     delay: float  # after the one before
     kind: str
+    seconds: float | None = None  # that it lasts, if that is not left to chance
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,10 @@ def draw(seed):
     kinds = rng.choices(list(FAULTS), list(FAULTS.values()), k=rng.choice([1, 2, 3, 4, 5, 6]))
     if rng.random() < 0.25:
         kinds = kinds[:1] * len(kinds)
-    if seed % 250 == 249:
+    if seed % 50 == 49:
         per_node = rng.choice([1, 2, 4, 8, 8, 8])
-        nodes, on_head = (LARGEST if seed % 500 == 499 else LARGEST // 4) // per_node, 0
-        step_seconds, kinds = min(step_seconds, 4), [kind for kind in kinds[:2] if kind != "slow_device"]
+        nodes, on_head = (LARGEST if seed % 100 == 99 else LARGEST // 4) // per_node, 0
+        step_seconds, kinds = min(step_seconds, 4), [kind for kind in kinds[:3] if kind != "slow_device"]
     total = nodes * per_node + on_head
     max_workers = rng.choice(
         [total, total + per_node, 10_000, max(1, total - per_node), rng.randint(1, total)]
@@ -103,4 +104,11 @@ def draw(seed):
         slow_leavers=rng.choice([0, 0, 0, 0.3]),
         peers_notice=rng.random() < 0.7,
         asks_for_all=max_workers < 10_000 or total > 40,
+    )
+
+
+def scenario(nodes, per_node, min_workers, max_workers, *faults, **rest):
+    """A schedule made by hand. Each fault is the fields of a `Fault`."""
+    return Schedule(
+        0, nodes, per_node, min_workers, max_workers, tuple(Fault(*each) for each in faults), **rest
     )

@@ -38,7 +38,7 @@ class World:
         for _ in range(schedule.nodes):
             self.add_host(schedule.per_node)
         self.last_step = self.bug_step = NEVER
-        self.ending, self.logs, self.slowest_decision = None, [], 0
+        self.ending, self.slowest_decision = None, 0
         self.checks = Checks(self)
         self._timers, self._order, self._inbox = [], itertools.count(), []
         self._request, self._starting, self._live = m.RequestWorkers(0, False), {}, {}
@@ -59,7 +59,7 @@ class World:
         first = self.rng.choice([0, 8, 8, 8, 8, 8]) + min(60, 2 * self.schedule.step_seconds)
         for delay, fault in zip(delays, self.schedule.faults, strict=True):
             self.checks.faults_to_come += 1
-            self.after(first + delay, self._strike, fault.kind)
+            self.after(first + delay, self._strike, fault)
         while not self.ending:
             instant, self._has_beaten = self._timers[0][0], False
             self.now = instant * INSTANT
@@ -81,9 +81,9 @@ class World:
     def tell(self, event):
         self._inbox.append(event)
 
-    def _strike(self, kind):
+    def _strike(self, fault):
         self.checks.faults_to_come -= 1
-        getattr(faults, kind)(self)
+        getattr(faults, fault.kind)(self, *filter(None, [fault.seconds]))
 
     def _decide(self):
         events, self._inbox = self._inbox, []
@@ -203,7 +203,7 @@ class World:
 
     def report_store(self, store, stopped=NO_PIDS):
         if store.is_heard(self.now) and store.host.store is store and store.host.is_watched:
-            store.last_heard = self.now
+            store.last_heard, store.told = self.now, store.inventory
             self._inbox.append(m.NodeHeard(store.host.id, store.inventory, store.fenced, stopped))
 
     def _beat(self):
@@ -415,7 +415,6 @@ class World:
         self.checks.blamed(action.offences)
 
     def _on_Log(self, action):
-        self.logs.append(action)
         self.checks.logged(action)
 
     def _on_Finish(self, action):
