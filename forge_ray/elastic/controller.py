@@ -26,7 +26,7 @@ from forge_ray.elastic.liveness import (
     Worker,
 )
 from forge_ray.elastic.membership import Membership
-from forge_ray.elastic.recovery import Recovery
+from forge_ray.elastic.recovery import Recovery, Replica, has_every_shard
 from forge_ray.elastic.scaling import GATHER_SECONDS, ScaleUpPolicy
 from forge_ray.errors import ForgeError, Interrupted
 
@@ -143,6 +143,7 @@ class Controller:
             self._announced = group.attempt
             self._log.group_began(group)
             self._members.note_training()
+            self._recovery.group_stepped(group)
             self._must_check_gpus &= len(group.workers) == 1
             self._scale_up.regrouped(group.first.start_seconds)
 
@@ -155,7 +156,9 @@ class Controller:
 
     def _look_into_stall(self, group: Group, wanted: list[Worker]) -> None:
         """A group that moves has no trouble, whatever the head hears of it."""
-        if group.stall > LATE_SECONDS and (silent := group.silent_nodes()):
+        if self._can_spare_the_silent(group, wanted):
+            group.lose_silent()
+        elif group.stall > LATE_SECONDS and (silent := group.silent_nodes()):
             self._weigh_silence(group, silent, wanted)
         elif group.stall > LATE_SECONDS + group.step_seconds:
             if len(group.nodes) > 1:
@@ -168,6 +171,16 @@ class Controller:
                 group.call_off()
             else:
                 self._members.release(*group.lose_stuck())
+
+    def _can_spare_the_silent(self, group: Group, wanted: list[Worker]) -> bool:
+        """With another replica that undoes nothing, so the group need not first come to wait for them."""
+        if not (group.has_replicas and group.silent_nodes()):
+            return False
+        just_heard = [each for each in wanted if self._liveness.now - each.node.heard < LATE_SECONDS / 2]
+        at_hand = [each for each in just_heard if each in group.ranked or self._members.is_ready(each)]
+        return len(at_hand) >= self._settings.min_workers and has_every_shard(
+            group.ranked.intersection(at_hand)
+        )
 
     def _weigh_silence(self, group: Group, silent: list[Node], wanted: list[Worker]) -> None:
         """A silent node may come back, so the group is given up only for something better."""
@@ -201,7 +214,12 @@ class Controller:
         elif drained := [node for node in group.nodes if node.id in draining]:
             for node in drained:
                 self._log.drain(group, node)
-            would_lose_a_shard = any(map(draining.issuperset, group.first.holders or [[]]))
+            if group.has_replicas:
+                would_lose_a_shard = not has_every_shard(
+                    each for each in group.workers if each.node.id not in draining
+                )
+            else:
+                would_lose_a_shard = any(map(draining.issuperset, group.first.holders or [[]]))
             self._ask_to_leave(group, durably=would_lose_a_shard)
         elif self._must_regroup or self._scale_up.consider_resize(group, wanted):
             self._ask_to_leave(group, durably=False)
@@ -217,8 +235,10 @@ class Controller:
         group.lose_silent()
         self._members.release(*group.lose_slow_leavers())
         if inside := group.inside():
+            failed = [rank for rank, failure in group.failures.items() if not failure.from_peer]
+            missing = frozenset([*group.lost, *failed])
             for rank in inside if group.is_broken else []:
-                self._outbox.repeat(m.Abort(group.workers[rank].id, group.attempt))
+                self._outbox.repeat(m.Abort(group.workers[rank].id, group.attempt, missing))
             return
         self._group, self._last, self._idle_since = None, group, self._liveness.now
         self._must_regroup = False
@@ -272,19 +292,22 @@ class Controller:
         workers = self._scale_up.pick_group(wanted)
         if workers and recovery.prepare_start(workers, last):
             return self._start(workers)
-        members.recruit(wanted, (), self._failures.suspect)
+        members.recruit(wanted, set(recovery.holders()), self._failures.suspect)
         members.release_nodes(lambda node: recovery.needs(node, None))
         return self._wait_for_state() if workers else self._wait_for_workers(wanted)
 
     def _start(self, workers: list[Worker]) -> None:
-        workers = sorted(workers, key=lambda worker: (worker.node.arrived, worker.node.id))
+        workers = sorted(
+            workers, key=lambda worker: (worker.node.arrived, worker.node.id, worker.machine.gpu_index or 0)
+        )
         self._group = group = Group(workers, self._liveness, self._last)
         self._scale_up.group_formed()
         self._recovery.group_formed(group.attempt)
         check_gpus = self._must_check_gpus and len(workers) > 1 and workers[0].machine.gpu_name is not None
-        numbers, snapshot = [worker.id for worker in workers], self._recovery.reachable_by(workers)
+        numbers, copy = [worker.id for worker in workers], self._recovery.reachable_by(workers)
+        snapshot, replica = (None, copy.version) if isinstance(copy, Replica) else (copy, None)
         self._outbox.send(
-            m.StartGroup(group.attempt, numbers, snapshot, self._recovery.last_save, check_gpus)
+            m.StartGroup(group.attempt, numbers, snapshot, self._recovery.last_save, check_gpus, replica)
         )
 
     def _wait_for_state(self) -> None:

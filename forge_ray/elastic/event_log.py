@@ -10,7 +10,12 @@ from forge_ray.elastic.status import Status
 
 # Starting an actor takes a moment even where there is room.
 QUIET_WAIT_SECONDS = 10.0
-SOURCES = {"snapshot": "the snapshot in memory", "checkpoint": "the checkpoint", "start": "the beginning"}
+SOURCES = {
+    "replica": "the replica in memory",
+    "snapshot": "the snapshot in memory",
+    "checkpoint": "the checkpoint",
+    "start": "the beginning",
+}
 MOST_NAMED = 8
 
 
@@ -78,7 +83,9 @@ class EventLog:
             pause = max(0, first.first_step_began - (before.last_step_ended or first.first_step_began))
             lost = max(0, pause + (before.step - step) * before.step_seconds)
             no_snapshot = (
-                " No newer snapshot was left." if redone and source != "snapshot" and first.uses_steps else ""
+                " No newer snapshot was left."
+                if redone and source in ("checkpoint", "start") and first.uses_steps
+                else ""
             )
             message = f"Regrouped on {where}: {lost:.1f} s lost, {redone} step(s) redone.{no_snapshot}"
             self.say("regroup", message, seconds_lost=lost, steps_redone=redone, **fields)
@@ -127,10 +134,10 @@ class EventLog:
 
     def save_ended(self, event: SaveEnded) -> None:
         if event.error:
-            message = f"Could not save the snapshot of step {event.step}: {event.error}"
+            message = f"Could not save step {event.step}: {event.error}"
             self.say("checkpoint_failed", message, once=("unsaved", event.step), step=event.step)
         else:
-            self.say("checkpoint", f"Saved step {event.step} from its snapshot.", step=event.step)
+            self.say("checkpoint", f"Saved step {event.step} from memory.", step=event.step)
 
     def _tell_of_snapshots(self, n_nodes: int, first: Status) -> None:
         copies = min(map(len, first.holders or []), default=0)

@@ -62,6 +62,10 @@ class Group:
         return self.first.first_step_began is not None
 
     @property
+    def has_replicas(self) -> bool:
+        return self.first.replicas > 1
+
+    @property
     def can_resize(self) -> bool:
         can_leave = self.has_stepped and (self.first.uses_steps or self.first.reports_checkpoints)
         return can_leave and not any(map(self._liveness.is_late, self.nodes))
@@ -183,6 +187,8 @@ class Group:
             each.is_saving or each.phase == Phase.SAVING for each in self.statuses if not each.outcome
         )
         limit = SLOW_PHASE_SECONDS if is_saving and not self.is_broken else LEAVE_SECONDS
+        if any(each.replicas > 1 for each in self.statuses):  # they finish their rows, and hold the state
+            limit = max(limit, STUCK_STEPS * self.step_seconds or SLOW_PHASE_SECONDS)
         if self._liveness.silence(self._over_since) <= max(limit, 2 * self.step_seconds):
             return []
         slow = [rank for rank in self.inside() if not self._liveness.is_late(self.workers[rank].node)]

@@ -1,18 +1,39 @@
 """Where the run's newest state is, and what must happen before a group may start from it."""
 
 import math
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.checkpoint.snapshot_store import Snapshot, newest_complete
 from forge_ray.elastic.group import Group
 from forge_ray.elastic.links import Links
 from forge_ray.elastic.liveness import SILENCE_LIMIT_SECONDS, Liveness, Node, Outbox, Worker
-from forge_ray.elastic.messages import FenceStorage, FenceStores, SaveEnded, SaveSnapshot
-from forge_ray.elastic.status import Status
+from forge_ray.elastic.messages import FenceStorage, FenceStores, SaveEnded, SaveReplica, SaveSnapshot
+from forge_ray.elastic.status import HeldShard, Status, Version
 
 SAVE_AGAIN_SECONDS = 5.0
+
+
+class Replica(NamedTuple):
+    """A complete copy of the state in workers' memory."""
+
+    version: Version
+    shards: list[tuple[Worker, HeldShard]]
+
+
+Copy = Replica | Snapshot
+
+
+def has_every_shard(workers: Iterable[Worker]) -> bool:
+    """Of some replica. While they train, their last words may be of different steps."""
+    shards = Counter((held.replica, held.shards) for worker in workers for held in worker.status.held)
+    return any(count == needed for (_, needed), count in shards.items())
+
+
+def _version(copy: Copy) -> Version:
+    return copy.version if isinstance(copy, Replica) else Version(*copy.generation[:2])
 
 
 class Recovery:
@@ -24,6 +45,10 @@ class Recovery:
         self._known_saves = {last_save}
         self._failed_saves: deque[float] = deque([-math.inf], maxlen=10)  # when
         self._attempt = self._fence_asked = self._fence_written = 0
+        self._branch = Version(0, 0)  # the last attempt that made a step, and the step that it began from
+
+    def group_stepped(self, group: Group) -> None:
+        self._branch = Version(group.attempt, group.first.restored[0] if group.first.restored else 0)
 
     def group_formed(self, attempt: int) -> None:
         self._attempt, self.held_up_since = attempt, math.inf
@@ -54,8 +79,10 @@ class Recovery:
         self.held_up_since = min(self.held_up_since, self._liveness.now)
         if self.is_worth_waiting():
             return False
-        snapshot = self.reachable_by(workers)
-        if self._step_of(self.unsaved()) > self._step_of(snapshot) or (self.is_saving and not snapshot):
+        copy = self.reachable_by(workers)
+        # Replicas are at most one step apart, and that step is made again sooner than it is saved.
+        is_enough = self._step_of(self.unsaved()) <= self._step_of(copy) + isinstance(copy, Replica)
+        if not is_enough or (self.is_saving and not copy):
             self.save()  # it reaches them through storage
             return False
         return not ended or self.fence_storage(ended)
@@ -70,13 +97,22 @@ class Recovery:
     def storage_fenced(self, attempt: int) -> None:
         self._fence_written = max(self._fence_written, attempt)
 
-    def reachable_by(self, workers: list[Worker]) -> Snapshot | None:
+    def reachable_by(self, workers: list[Worker]) -> Copy | None:
         stores = self._liveness.answering_stores()
-        return self._newest(self._links.reached_by({worker.node for worker in workers}, stores))
+        return self._newest_copy(self._links.reached_by({worker.node for worker in workers}, stores), workers)
 
     def is_worth_waiting(self) -> bool:
         """Whether silent nodes hold state that is more than one snapshot ahead of what the others have."""
         liveness = self._liveness
+        workers = [worker for worker in liveness.workers.values() if worker.status.held]
+        heard = [worker for worker in workers if not liveness.is_silent(worker.node)]
+        if has_every_shard(worker for worker in heard if self._is_on_the_branch(worker)):
+            return False
+        awaited = [each for each in workers if liveness.now - each.node.heard < SILENCE_LIMIT_SECONDS]
+        if has_every_shard(awaited := list(filter(self._is_on_the_branch, awaited))):
+            newest = max(held.version.step for worker in awaited for held in worker.status.held)
+            if newest > self._step_of(self._newest(liveness.answering_stores())):
+                return True
         silent = [
             node
             for node in liveness.nodes.values()
@@ -104,16 +140,29 @@ class Recovery:
             return True
         return any(generation.step > self.last_save.step for generation, _ in node.inventory)
 
-    def unsaved(self) -> Snapshot | None:
+    def holders(self) -> list[Worker]:
+        """Between groups: the workers that may hold something that is safe nowhere else."""
+        return [
+            worker
+            for worker in self._liveness.workers.values()
+            if any(held.version.step > self.last_save.step for held in worker.status.held)
+        ]
+
+    def unsaved(self) -> Copy | None:
         """State that is within reach, and only in memory."""
-        snapshot = self._newest(self._liveness.answering_stores())
-        return snapshot if self._step_of(snapshot) > self.last_save.step else None
+        liveness = self._liveness
+        workers = [worker for worker in self.holders() if not liveness.is_silent(worker.node)]
+        copy = self._newest_copy(liveness.answering_stores(), workers)
+        return copy if self._step_of(copy) > self.last_save.step else None
 
     def save(self) -> None:
         is_due = not self.is_saving and self._liveness.now >= self._failed_saves[-1] + SAVE_AGAIN_SECONDS
-        if is_due and (snapshot := self.unsaved()):
+        if is_due and (copy := self.unsaved()):
             self.is_saving = True
-            self._outbox.send(SaveSnapshot(snapshot))
+            if isinstance(copy, Replica):
+                self._outbox.send(SaveReplica([(worker.id, held) for worker, held in copy.shards]))
+            else:
+                self._outbox.send(SaveSnapshot(copy))
 
     def save_ended(self, event: SaveEnded) -> None:
         self.is_saving = False
@@ -131,5 +180,30 @@ class Recovery:
         snapshot = newest_complete({node.id: node.inventory for node in nodes if node.inventory})
         return snapshot if snapshot and snapshot.generation.step >= self.last_save.step else None
 
-    def _step_of(self, snapshot: Snapshot | None) -> int:
-        return snapshot.generation.step if snapshot else self.last_save.step
+    def _newest_copy(self, nodes: Iterable[Node], workers: Iterable[Worker]) -> Copy | None:
+        """Of equals the replica, which needs no loading."""
+        shards: defaultdict[tuple[Version, object], list[tuple[Worker, HeldShard]]] = defaultdict(list)
+        for worker in workers:
+            for held in worker.status.held:
+                if held.version.step >= self.last_save.step and self._continues_the_branch(held.version):
+                    shards[held.version, held.replica].append((worker, held))
+        copies: list[Copy | None] = [
+            Replica(version, sorted(found, key=lambda each: each[1].shard))
+            for (version, _), found in shards.items()
+            if len(found) == found[0][1].shards
+        ]
+        return max(filter(None, [*copies, self._newest(nodes)]), key=_version, default=None)
+
+    def _continues_the_branch(self, version: Version) -> bool:
+        """Not where a group trained on out of sight, and the run has gone back behind those steps."""
+        return version.attempt >= self._branch.attempt or version.step <= self._branch.step
+
+    def _is_on_the_branch(self, worker: Worker) -> bool:
+        """Not a worker that has come back with the state of long ago."""
+        return any(
+            held.version.attempt >= self._branch.attempt or held.version.step == self._branch.step
+            for held in worker.status.held
+        )
+
+    def _step_of(self, copy: Copy | None) -> int:
+        return _version(copy).step if copy else self.last_save.step

@@ -170,7 +170,7 @@ class Engine:
         divisor = totals.tokens * (totals.norm / clip).clamp(min=1) if clip else totals.tokens
         self.optimizer.step(gradients, divisor.float(), totals.is_skipped, learning_rate(self.job, step))
         if exchange and self.device.type == "cuda" and self.shard_count > 1 and self.optimizer.muon.weights:
-            torch.cuda.current_stream().synchronize()  # or an abort could garble an update that counts as done
+            torch.cuda.current_stream().synchronize()  # or an abort could garble a finished update
 
     def pending(self, step: int) -> PendingStep:
         """The figures of the step last reduced. It ends with the work that is queued now."""

@@ -79,7 +79,8 @@ class Exchange:
     def write_sums(self, gradients: Mapping[str, Tensor]) -> None:
         """Once the step is committed."""
         for lane, flat in zip(self._lanes, self._sums, strict=True):
-            torch._foreach_copy_(*reversed(self._views(lane, flat, gradients)))
+            sums, pieces = self._views(lane, flat, gradients)
+            torch._foreach_copy_(pieces, sums)
         self._sums = []
 
     @staticmethod

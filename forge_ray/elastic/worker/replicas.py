@@ -67,7 +67,7 @@ class KeptReplica:
         return bool(self.group and self.group.has_network_error)
 
     def held(self) -> tuple[HeldShard, ...]:
-        return tuple(filter(None, (each and each.describe() for each in (self.shard, self.earlier))))
+        return tuple(held for each in (self.shard, self.earlier) if each and (held := each.describe()))
 
     def find(self, held: HeldShard) -> State | None:
         return next(
@@ -121,7 +121,7 @@ class Replicas:
         self._attempt, self._given, self._kept = attempt, attempt.assignment, attempt.context.replica
         self.layout, self.is_lone = layout, len(layout) == 1
         self.own = next(ranks for ranks in layout if self._given.rank in ranks)
-        self._is_fragile = True  # so an abort takes the replica's own group with it
+        self._is_fragile = False  # if so, any abort takes the replica's own group with it
         self._is_broken = False
         self._gate: Control | None = None
         self._sections = self._collectives_before = 0
@@ -138,6 +138,7 @@ class Replicas:
             ranks for ranks in kept if all(_has(offers[rank], version, offers[rank].intact) for rank in ranks)
         ]
         self.is_current = self.own in current  # so this rank's model is as the last attempt left it
+        self._is_fragile = self.is_lone or self.own not in kept
         if self.own not in kept:
             self._kept.take_apart(keep=None if current else version)
         if self._given.check_gpus:
@@ -201,7 +202,7 @@ class Replicas:
         self._kept.earlier = None
 
     def checkpoint_share(self, state: State) -> tuple[State, bool]:
-        """The shard of a checkpoint that falls to this rank, and whether it writes it. Replicas take turns."""
+        """This rank's shard of a checkpoint, and whether it is its turn to write that."""
         alike = [ranks for ranks in self.layout if len(ranks) == len(self.layout[0])]
         if self.own not in alike:
             return replace(state, index=0, count=len(alike) if len(alike[0]) == 1 else len(alike[0])), False
@@ -222,7 +223,9 @@ class Replicas:
 
     def abort(self, lost: Collection[int]) -> None:
         """From any thread. The replica goes on to the end of its step, unless one of its ranks is lost."""
-        if self._is_fragile or any(rank in self.own for rank in lost):
+        spans_nodes = len({self._given.node_by_rank[rank] for rank in self.own}) > 1
+        # With nobody lost the cause may be a broken link, and that may lie within this replica.
+        if self._is_fragile or any(rank in self.own for rank in lost) or (spans_nodes and not lost):
             self._is_broken = True
             if group := self._kept.group:
                 group.abort()

@@ -85,10 +85,13 @@ class Saves:
         if self._durable.step_is_due(restored_step):
             self._durable.begin(restored_step, self._state())
 
+    def check(self) -> None:
+        """Raises what has ended a save for good."""
+        self._durable.check()
+
     def agree_on_flags(self) -> Flags:
         """Waits until every rank has come as far."""
         attempt, durable, snapshots = self._attempt, self._durable, self._snapshots
-        durable.check()
         is_due = bool(self._holders) and snapshots.cadence.is_due(time.monotonic())
         # A snapshot past a milestone that is still being written would let a fault skip the milestone.
         is_ready = is_due and self._copier.is_ready and not durable.is_writing_milestone

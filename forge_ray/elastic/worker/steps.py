@@ -81,6 +81,7 @@ class Steps:
         saves, progress = self._saves, self._attempt.progress
         saves.catch_up(self.restored.step)
         for step in numbers:
+            saves.check()
             self._flags = None
             yield step
             flags = self._flags or saves.agree_on_flags()
