@@ -25,6 +25,7 @@ from forge_ray.cluster.ray_train.context import ContextPerAttempt
 from forge_ray.elastic.status import Failure, Machine, Outcome, Status
 from forge_ray.errors import ForgeError
 from forge_ray.imports import without_collecting
+from forge_ray.metrics.secrets import redact
 
 if TYPE_CHECKING:
     from forge_ray.cluster.metrics.hub import Hub
@@ -248,8 +249,8 @@ def describe_failure(error: BaseException) -> Failure:
         or _BROKEN_CONNECTION.search(str(error))
     )
     return Failure(
-        summary=f"{kind}: {str(error).strip().partition(chr(10))[0]}",
-        traceback="".join(traceback.format_exception(error, limit=-8)),
+        summary=redact(f"{kind}: {str(error).strip().partition(chr(10))[0]}"),
+        traceback=redact("".join(traceback.format_exception(error, limit=-8))),
         time=time.time(),
         from_peer=bool(is_broken_connection) and not from_storage,
         from_storage=from_storage,
