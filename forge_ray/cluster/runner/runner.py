@@ -103,6 +103,10 @@ class Runner:
     def request(self, request: m.Requested) -> None:
         self._inbox.put(request)
 
+    def release_workers(self) -> None:
+        """From any thread, once the run has ended."""
+        self._inbox.soon(self._pool.close)
+
     def _run(self) -> None:
         try:
             self._inbox.every(STRAGGLER_SECONDS, self._ask_for_straggler)
