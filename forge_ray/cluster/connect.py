@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import forge_ray
 from forge_ray.errors import BadInput
@@ -40,8 +41,25 @@ def _check_address(address: str) -> None:
         )
 
 
+def stay_connected() -> None:
+    """As a TorchTrainer does: the script goes on using Ray, and sees what its workers print."""
+    check_ray_version()
+    import ray
+    import ray.util.client
+
+    if ray.util.client.ray.is_connected():
+        raise BadInput("ElasticTrainer does not work over ray://. Use: ray job submit -- python JOB.py")
+    if ray.is_initialized():
+        return
+    if cluster_is_named():
+        _check_address(os.environ["RAY_ADDRESS"])
+        _join_named_cluster()
+    else:
+        ray.init()
+
+
 @contextlib.contextmanager
-def connected(min_cpus: int = 1, *, shows_workers_output: bool = False) -> Iterator[None]:
+def connected(min_cpus: int = 1) -> Iterator[None]:
     """A private cluster listens on loopback only, offers at least `min_cpus`, and is gone at exit."""
     check_ray_version()
     cores = len(os.sched_getaffinity(0))
@@ -64,20 +82,26 @@ def connected(min_cpus: int = 1, *, shows_workers_output: bool = False) -> Itera
         yield
         return
     # Our own workers' output stays in their logs, and the hub speaks for all of them.
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": shows_workers_output}
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     if cluster_is_named():
-        try:
-            ray.init(runtime_env=_with_our_package(), **quiet)
-        except (ConnectionError, ValueError) as error:
-            raise BadInput(
-                f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}"
-            ) from None
+        _join_named_cluster(**quiet)
     else:
         ray.init(address="local", num_cpus=max(min_cpus, cores), include_dashboard=False, **quiet)
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _join_named_cluster(**options: Any) -> None:
+    import ray
+
+    try:
+        ray.init(runtime_env=_with_our_package(), **options)
+    except (ConnectionError, ValueError) as error:
+        raise BadInput(
+            f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}"
+        ) from None
 
 
 def _with_our_package() -> dict[str, list[str]] | None:

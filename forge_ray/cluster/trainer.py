@@ -1,6 +1,7 @@
 """A TorchTrainer whose workers survive faults and resizes."""
 
-import contextlib
+import gc
+import importlib
 import math
 import time
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ray
 from pydantic import ValidationError
 from ray.exceptions import RayActorError
 from ray.train import Result
@@ -17,7 +17,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from forge_ray import runs
 from forge_ray.checkpoint.catalog import LastSave, checkpoints
-from forge_ray.cluster.connect import check_ray_version, cluster_is_named, connected
+from forge_ray.cluster.connect import stay_connected
 from forge_ray.cluster.metrics.hub import Hub
 from forge_ray.cluster.nodes import Need
 from forge_ray.cluster.ray_train import callbacks
@@ -28,6 +28,7 @@ from forge_ray.config.parse import explain
 from forge_ray.elastic.messages import Requested, Tier
 from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput, ForgeError, Interrupted
+from forge_ray.imports import without_collecting
 from forge_ray.storage import absolute
 
 MOST_CONTROLLER_DEATHS = 10
@@ -57,26 +58,22 @@ class ElasticTrainer(TorchTrainer):
 
     def fit(self) -> Result:
         job, results = self._job(), []
-        check_ray_version()
-        with contextlib.ExitStack() as stack:
-            if cluster_is_named():
-                stack.enter_context(connected(shows_workers_output=True))
-            elif not ray.is_initialized():
-                ray.init()
-            submission = submit_own_loop(job, steps=None, config=self.train_loop_config)
+        self.run_config.storage_path = job.run.storage  # Ray Train itself takes no relative path
+        stay_connected()
+        submission = submit_own_loop(job, steps=None, config=self.train_loop_config)
 
-            def train(hub: Hub, should_stop: Callable[[], bool]) -> runs.Ending:
-                hub.event("notice", f"Run {submission.run}")
-                train_fn_ref = callbacks.share(self._get_train_func())
-                with Runner(self._spec(job, submission, hub, train_fn_ref)) as runner:
-                    results.append(self.follow(runner, should_stop, train_fn_ref))
-                    if isinstance(problem := runner.ended.exception(), BadInput | Interrupted):
-                        raise problem
-                    if results[0].error:
-                        raise results[0].error
-                    return runner.ending()
+        def train(hub: Hub, should_stop: Callable[[], bool]) -> runs.Ending:
+            hub.event("notice", f"Run {submission.run}")
+            train_fn_ref = callbacks.share(self._get_train_func())
+            with Runner(self._spec(job, submission, hub, train_fn_ref)) as runner:
+                results.append(self.follow(runner, should_stop, train_fn_ref))
+                if isinstance(problem := runner.ended.exception(), BadInput | Interrupted):
+                    raise problem
+                if results[0].error:
+                    raise results[0].error
+                return runner.ending()
 
-            run_to_its_end(submission, train)
+        run_to_its_end(submission, train)
         return results[0]
 
     def follow(self, runner: Runner, should_stop: Callable[[], bool], train_fn_ref: Any = None) -> Result:
@@ -85,18 +82,23 @@ class ElasticTrainer(TorchTrainer):
             "train_fn_ref": train_fn_ref or callbacks.share(self._get_train_func()),
             "train_run_context": self.train_run_context,
             "callbacks": callbacks.adapt(
-                self._create_default_callbacks(), self.datasets, is_users=runner.is_users_function
+                self._create_default_callbacks(),
+                self.datasets,
+                self.train_run_context,
+                is_users=runner.is_users_function,
             ),
             "validation_config": self.validation_config,
         }
         controller = runner.train_controller
         for _ in range(MOST_CONTROLLER_DEATHS):
-            training = controller.train(arguments)
+            training, finishing = controller.train(arguments), None
             while not training.done():
                 if should_stop():
                     runner.request(Requested("stop"))
-                if runner.ended.done():
-                    controller.finish(runner.ended.exception() or runner.ended.result())
+                if runner.ended.done() and not finishing:
+                    finishing = controller.finish(runner.ended.exception() or runner.ended.result())
+                    # The last validations may be waiting for the workers' resources.
+                    finishing.add_done_callback(lambda _: runner.release_workers())
                 wait([each for each in (training, runner.ended) if not each.done()], 0.1, FIRST_COMPLETED)
             if not isinstance(training.exception(), RayActorError):
                 break
@@ -171,7 +173,13 @@ class _AnyWorker:
 
 
 def _load(train_fn_ref: Any, *_: Any) -> None:
-    """On a worker. Unpickling the function imports what it refers to."""
-    import forge_ray.elastic.worker.steps  # noqa: F401
+    """On a worker. Unpickling the function imports what it refers to.
 
-    train_fn_ref.get()
+    What is imported here is also kept out of the search for garbage that every regroup waits for.
+    """
+    with without_collecting():
+        # Every optimizer imports the first, and Ray Train's first report the second.
+        for name in ("torch._dynamo", "ray.air._internal.torch_utils", "forge_ray.elastic.worker.steps"):
+            importlib.import_module(name)
+        train_fn_ref.get()
+        gc.collect()  # or this copy of the function, with its config, would stay for good

@@ -20,10 +20,15 @@ def redact(text: str) -> str:
     return URL_PASSWORD.sub(r"\1***", URL_LOGIN.sub("", text))
 
 
-def plain_json(value: Any) -> Any:
+def plain_json(value: Any, *, may_split: bool = True) -> Any:
     """As it would be stored: JSON types only, and no credential in any text."""
     options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-    return _redacted(orjson.loads(orjson.dumps(value, default=str, option=options)))
+    try:
+        return _redacted(orjson.loads(orjson.dumps(value, default=str, option=options)))
+    except TypeError:  # a cycle, a tuple as a key, or an integer beyond 64 bits
+        if not isinstance(value, dict) or not may_split:
+            return redact(str(value))
+        return {str(key): plain_json(each, may_split=False) for key, each in value.items()}
 
 
 def _redacted(value: Any) -> Any:

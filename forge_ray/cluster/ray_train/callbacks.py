@@ -1,5 +1,6 @@
 """Which of a TorchTrainer's own callbacks and settings apply to workers that outlive their groups."""
 
+import copy
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,11 @@ from ray.train.v2._internal.callbacks.placement_group_callback import PlacementG
 from ray.train.v2._internal.callbacks.state_manager import StateManagerCallback
 from ray.train.v2._internal.callbacks.working_dir_setup import WorkingDirectorySetupCallback
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+from ray.train.v2._internal.execution.context import TrainRunContext
 from ray.train.v2._internal.execution.worker_group import WorkerGroup
 from ray.train.v2._internal.util import ObjectRefWrapper
+
+from forge_ray.metrics.secrets import plain_json
 
 share = ObjectRefWrapper
 
@@ -36,21 +40,45 @@ class _NoDatasets(WorkerGroupCallback):
         raise KeyError(f"There is no dataset {dataset.dataset_name!r}. Pass it in the trainer's `datasets`.")
 
 
-def adapt(callbacks: list, datasets: dict, *, is_users: bool) -> list:
+class _StateWithoutCredentials(StateManagerCallback):
+    """Ray's state API would show the workers' environment and the config to all who see the dashboard."""
+
+    def __init__(self, datasets: dict, context: TrainRunContext) -> None:
+        super().__init__(datasets=datasets)
+        environment = dict(context.run_config.worker_runtime_env or {})
+        if "env_vars" in environment:
+            environment["env_vars"] = dict.fromkeys(environment["env_vars"], "***")
+        run_config = copy.copy(context.run_config)
+        run_config.worker_runtime_env = plain_json(environment)
+        self._shown = copy.copy(context)  # `replace` would draw another run id
+        vars(self._shown).update(
+            run_config=run_config, train_loop_config=plain_json(context.train_loop_config)
+        )
+
+    def after_controller_start(self, train_run_context: TrainRunContext) -> None:
+        super().after_controller_start(self._shown)
+
+
+def adapt(callbacks: list, datasets: dict, context: TrainRunContext, *, is_users: bool) -> list:
     # Workers choose their devices and join their process groups themselves, in a way that can be left.
     dropped: tuple[type, ...] = (
         AcceleratorSetupCallback,
         BackendSetupCallback,
         PlacementGroupCleanerCallback,
+        StateManagerCallback,
     )
     dropped += () if datasets else (DatasetsCallback,)
     dropped += () if is_users else (WorkingDirectorySetupCallback,)
     kept = [each for each in callbacks if not isinstance(each, dropped)]
     # Only the dashboard serves the state API, so without one its actor would be started in vain.
-    if "RAY_TRAIN_ENABLE_STATE_TRACKING" not in os.environ and global_worker.node.webui_url:
-        kept.append(StateManagerCallback(datasets=datasets))
+    has_dashboard = "RAY_TRAIN_ENABLE_STATE_TRACKING" not in os.environ and global_worker.node.webui_url
+    if has_dashboard or any(isinstance(each, StateManagerCallback) for each in callbacks):
+        kept.append(_StateWithoutCredentials(datasets, context))
     return kept if datasets else [*kept, _NoDatasets()]
 
 
 def worker_environment(run_config: Any) -> dict[str, Any]:
-    return WorkerGroup._get_worker_runtime_env(run_config.worker_runtime_env)
+    environment = WorkerGroup._get_worker_runtime_env(run_config.worker_runtime_env)
+    # Torch warns, with a page of C++ frames, on every rank whose wait a regroup has cut short.
+    quiet = {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}
+    return {**environment, "env_vars": quiet | environment.get("env_vars", {})}

@@ -6,7 +6,9 @@ all workers at every fault and resize.
 
 import asyncio
 import contextlib
+import os
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,6 +19,7 @@ from ray.exceptions import RayActorError, RayError
 from ray.train.v2._internal.callbacks.preemption_callback import PreemptionCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
+from ray.train.v2._internal.execution.callback import ReportCallback
 from ray.train.v2._internal.execution.controller import state as states
 from ray.train.v2._internal.execution.controller.controller import (
     TrainController,
@@ -32,9 +35,13 @@ from forge_ray.cluster.worker import describe_failure
 from forge_ray.elastic.failures import KeepsFailing
 from forge_ray.elastic.messages import EndGroup
 from forge_ray.elastic.status import Failure
+from forge_ray.errors import ForgeError, Interrupted
+from forge_ray.metrics.secrets import redact
 
 WAKE_SECONDS = 1.0
 BETWEEN_GROUPS = (states.InitializingState, states.RestartingState, states.ReschedulingState)
+# Ray Train itself sets this deprecated option, here and in the actors that it starts from here.
+IGNORED_WARNING = "ignore:`ExecutionOptions.exclude_resources`"
 
 
 class GroupEnded(WorkerGroupError):
@@ -50,6 +57,7 @@ class Orders:
         self._next: tuple[GroupOrder, Future] | None = None
         self._group: WarmWorkerGroup | None = None
         self._newest = 0
+        self._refusal: Failure | None = None
         self._end = EndGroup(0, {}, False)
         self.ending: str | BaseException | None = None
 
@@ -61,11 +69,11 @@ class Orders:
         started: Future[Failure | None] = Future()
         with self._changed:
             overtaken: tuple[GroupOrder, Future] | None = (order, started)
-            if order.start.attempt > max(self._newest, self._end.attempt):
+            if order.start.attempt > max(self._newest, self._end.attempt) and not self._refusal:
                 self._newest = order.start.attempt
                 self._next, overtaken = overtaken, self._next
             if overtaken:
-                overtaken[1].set_result(None)
+                overtaken[1].set_result(self._refusal)
             self.wake()
         return started
 
@@ -77,8 +85,19 @@ class Orders:
             self.wake()
 
     def finish(self, ending: str | BaseException) -> None:
+        """Returns once the workers have handed over their last reports."""
         self.ending = ending
         self.wake()
+        while self._group and not self._group.has_ended:
+            time.sleep(0.02)
+
+    def close(self) -> None:
+        """Nobody will start another group, and the driver must not wait for one."""
+        with self._changed:
+            self._refusal = describe_failure(ConnectionAbortedError("Ray Train's controller has ended."))
+            if self._next:
+                self._next[1].set_result(self._refusal)
+                self._next = None
 
     def wake(self) -> None:
         with self._changed:
@@ -138,15 +157,24 @@ class _RetriesEndedGroups(FailurePolicy):
         )
 
 
+class _LastReport(ReportCallback):
+    metrics: dict[str, Any] | None = None
+
+    def after_report(self, training_report: Any, metrics: list[dict[str, Any]]) -> None:
+        self.metrics = training_report.metrics
+
+
 class _Follower(TrainController):
-    def __init__(self, orders: Orders, train_run_context: Any, **arguments: Any) -> None:
-        self._orders = orders
+    def __init__(self, orders: Orders, train_run_context: Any, callbacks: list, **arguments: Any) -> None:
+        self._orders, self._last_report = orders, _LastReport()
         self._errors: dict[int, Exception] = {}
+        self._error_text = ""
         self.worker_group_cls = SimpleNamespace(create=orders.create_group)
         super().__init__(
             train_run_context=train_run_context,
             scaling_policy=_FollowsOrders(train_run_context.scaling_config, orders),
             failure_policy=_RetriesEndedGroups(train_run_context.run_config.failure_config),
+            callbacks=[*callbacks, self._last_report],
             **arguments,
         )
         # It would start an actor for each group, to find the drains that the driver knows of.
@@ -165,18 +193,28 @@ class _Follower(TrainController):
 
     async def _poll_workers(self) -> Any:
         group = self._worker_group
+        if isinstance(crash := self._orders.ending, BaseException) and not isinstance(crash, ForgeError):
+            raise ControllerError(crash)  # of the elastic controller, which will never end this group
         if not group.has_ended:
             await asyncio.to_thread(self._orders.wait)
         status = group.poll_status()
         if status.finished and not group.has_finished:
-            self._errors = status.errors or self._errors
+            if status.errors:
+                self._errors, self._error_text = status.errors, status.get_error_string()
             raise GroupEnded(status.get_error_string(), status.errors)
         return status
 
+    def _build_result(self) -> Any:
+        """Ray's has only the metrics of a reported checkpoint, and `steps` reports none."""
+        result = super()._build_result()
+        return result if result.checkpoint else replace(result, metrics=self._last_report.metrics)
+
     def _last_state(self, ending: str | BaseException) -> Any:
         if isinstance(ending, KeepsFailing):
-            return states.ErroredState(WorkerGroupError(str(ending), self._errors))
-        if isinstance(ending, BaseException):
+            is_told = not self._errors or str(ending).rpartition("\n")[2] in self._error_text
+            text = str(ending) if is_told else f"{ending}\nThe last cause: {self._error_text}"
+            return states.ErroredState(WorkerGroupError(redact(text), self._errors))
+        if isinstance(ending, BaseException) and not isinstance(ending, Interrupted):
             return states.ErroredState(ControllerError(ending))
         return states.FinishedState() if ending == "finished" else states.AbortedState()
 
@@ -193,7 +231,10 @@ class ElasticController:
             await self._follower.run()
             return self._follower.get_result()
 
-        return asyncio.run(run())
+        try:
+            return asyncio.run(run())
+        finally:
+            self._orders.close()
 
     def start_group(self, order: GroupOrder) -> Failure | None:
         return self._orders.start_group(order).result()
@@ -220,7 +261,8 @@ class TrainControllerHandle:
             "max_concurrency": 2000,
             "enable_task_events": False,
         }
-        environment = {"env_vars": get_env_vars_to_propagate()}
+        warnings = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), IGNORED_WARNING]))
+        environment = {"env_vars": get_env_vars_to_propagate() | {"PYTHONWARNINGS": warnings}}
         self._actor = ray.remote(num_cpus=0, runtime_env=environment, **options, **on_node(own_id()))(
             ElasticController
         ).remote()
@@ -235,8 +277,8 @@ class TrainControllerHandle:
     def end_group(self, end: EndGroup) -> None:
         self._actor.end_group.remote(end)
 
-    def finish(self, ending: str | BaseException) -> None:
-        self._actor.finish.remote(ending)
+    def finish(self, ending: str | BaseException) -> Future[None]:
+        return self._actor.finish.remote(ending).future()
 
     def close(self) -> None:
         with contextlib.suppress(RayError):

@@ -32,6 +32,9 @@ from forge_ray.storage import Folder
 LONG_POLL_SECONDS = 30
 # A worker that has left answers at once. One that does not is gone, with whatever it had not handed over.
 LAST_REPORTS_SECONDS = 5
+# A regroup waits for the callbacks of every report, so training waits when slow ones are this far behind.
+MOST_QUEUED_REPORTS = 20
+PAUSED_POLL_SECONDS = 0.05
 REPORTED_STEPS = "reported.json"
 
 
@@ -117,7 +120,7 @@ class WarmWorkerGroup(WorkerGroup):
     def poll_status(self, timeout: float | None = None) -> WorkerGroupPollStatus:
         """Never waits."""
         has_ended = self.has_ended
-        while all(self._reports):
+        for _ in range(min(map(len, self._reports))):
             reports, steps = zip(*(queue.popleft() for queue in self._reports), strict=True)
             if checkpoint := next((each.checkpoint for each in reports if each.checkpoint), None):
                 self._note_step(checkpoint, steps[0])
@@ -182,8 +185,12 @@ class WarmWorkerGroup(WorkerGroup):
 
     def _listen(self, rank: int) -> None:
         if not self._is_shut:
+            must_pause = len(self._reports[rank]) > MOST_QUEUED_REPORTS
             call = self._order.workers[rank].actor.reports.remote(
-                self.attempt, self._taken[rank], LONG_POLL_SECONDS
+                self.attempt,
+                self._taken[rank],
+                PAUSED_POLL_SECONDS if must_pause else LONG_POLL_SECONDS,
+                must_pause,
             )
             call.future().add_done_callback(partial(self._on_reports, rank))
 
