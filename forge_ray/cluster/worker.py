@@ -38,14 +38,15 @@ if TYPE_CHECKING:
 STACK_AFTER_SECONDS = 10
 _BROKEN_CONNECTION = re.compile(r"gloo/transport|NCCL|Connection (closed|reset|refused)|Broken pipe")
 
-# A warm-up. It takes the submission and the device, and what it returns stays for every attempt.
-Prepare = Callable[["Submission", Any], Any]
+# A warm-up. It takes the submission's record and the device, and what it returns stays for every attempt.
+Prepare = Callable[[dict[str, Any], Any], Any]
 
 
 @dataclass(frozen=True)
 class Setup:
     job: Job
     submission: Submission
+    record: dict[str, Any]  # the submission's, so that a worker can start while storage is out
     hub: Hub
     backend: str | None
     makes_replicas: bool
@@ -196,7 +197,7 @@ class TrainWorker(ContextPerAttempt):
         device = torch.device("cpu" if self._gpu_index is None else f"cuda:{self._gpu_index}")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        prepared = prepare(setup.submission, device)
+        prepared = prepare(setup.record, device)
         self._first_environment = dict(os.environ)
         open_reporter = partial(MetricsTracker, setup.hub)
         return WorkerContext(

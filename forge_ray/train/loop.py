@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,6 @@ from forge_ray.elastic.worker.steps import Steps
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.peaks import device_peak
 from forge_ray.profiling.traces import build_profiler
-from forge_ray.runs import Submission
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
 from forge_ray.train.exchange import Exchange
@@ -33,10 +32,9 @@ class Prepared(NamedTuple):
     flops_per_token: float
 
 
-def prepare(job: Job, spec: WorkerSpec, submission: Submission, device: torch.device) -> Prepared:
+def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.device) -> Prepared:
     """A worker's warm-up. After it, joining a group is quick."""
     _use_threads(job)
-    record = submission.record()
     stream = Stream(job, Origin(**record["origin"]))
     if stream.fingerprints() != record["fingerprints"]:
         raise BadInput(

@@ -43,9 +43,9 @@ def uneven_batch(job, step, rows):
     return Batch(batch.inputs, targets, numbers % 2, batch.documents)
 
 
-def train(job, steps, start=None, node_ids=(), device=CPU):
+def train(job, steps, start=None, device=CPU):
     """On the current group. `start` and the returned `state` hold whole tensors."""
-    engine = Engine(job, device, 2, node_ids)
+    engine = Engine(job, device, 2)
     state = engine.state()  # taken first, so that views which go stale show
     if start is None:
         engine.initialize()

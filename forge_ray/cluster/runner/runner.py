@@ -76,7 +76,12 @@ class Runner:
         offences = (spec.submission.run.read_json(health.FILE) or {}).get("offences", [])
         self._controller = Controller(settings, spec.last_save, offences, self._inbox.now())
         setup = Setup(
-            spec.job, spec.submission, spec.hub, spec.backend, makes_replicas=not spec.is_users_function
+            spec.job,
+            spec.submission,
+            spec.submission.record(),
+            spec.hub,
+            spec.backend,
+            makes_replicas=not spec.is_users_function,
         )
         self._pool = Pool(
             self._inbox, setup, spec.need, spec.admission, spec.shared_paths, spec.is_users_function
