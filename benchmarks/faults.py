@@ -1,6 +1,8 @@
 """forge-ray and Ray Train's documented elastic recipe through the same faults, on three one-worker nodes.
 
-usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled]
+usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled] [hosts] [hosts_soak] [torchft]
+
+The last three run a larger model on test hosts with a real network; see host_faults.py.
 """
 
 import argparse
@@ -20,6 +22,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from benchmarks.host_faults import hosts, hosts_soak, torchft
 from forge_ray.checkpoint.cadence import FIRST_SNAPSHOTS
 from forge_ray.metrics.history import timeline
 from tests.support.cluster import LocalCluster
@@ -177,9 +180,9 @@ def cost(steps, began, ended):
 
 def single(options):
     costs = defaultdict(list)
-    for side, faults in ((Recipe, CYCLE), (Ours, CYCLE + FREEZES)):
+    for side, faults in ((Recipe, CYCLE), (Ours, CYCLE + FREEZES))[options.no_recipe :]:
         with contextlib.ExitStack() as stack:
-            scene, spans = Scene(stack, side), []
+            scene, spans = Scene(stack, side, *options.set * (side is Ours)), []
             for number, fault in enumerate((faults * options.rounds)[:-1]):
                 time.sleep(CALM_SECONDS + number % 7 * 0.37)  # at no fixed distance from a save
                 began = time.time()
@@ -204,9 +207,9 @@ def single(options):
 
 def soak(options):
     tokens = {}
-    for side in (Ours, Recipe):
+    for side in (Ours,) if options.no_recipe else (Ours, Recipe):
         with contextlib.ExitStack() as stack:
-            scene = Scene(stack, side)
+            scene = Scene(stack, side, *options.set * (side is Ours))
             began = time.time()
             for number, fault in zip(range(options.seconds // 30), itertools.cycle(CYCLE)):
                 time.sleep(max(0, began + 15 + 30 * number - time.time()))
@@ -224,7 +227,8 @@ def soak(options):
             f"{side.name}: {tokens[side]:,} tokens kept in {options.seconds} s, goodput {goodput:.1%}",
             flush=True,
         )
-    print(f"ratio {tokens[Ours] / max(1, tokens[Recipe]):.1f}")
+    if Recipe in tokens:
+        print(f"ratio {tokens[Ours] / max(1, tokens[Recipe]):.1f}")
 
 
 def overhead(options):
@@ -232,7 +236,7 @@ def overhead(options):
     runs = {"tiny": (75, 0.3, ["checkpoint.every_seconds=30"]), "100M": (680, 12, MODEL_100M.split())}
     for name in options.models:
         seconds, reach, settings = runs[name]
-        settings = [*settings, "metrics.log_interval=1", "metrics.enable_mlflow=false"]
+        settings = [*settings, "train.sharding=full", "metrics.log_interval=1", "metrics.enable_mlflow=false"]
         with contextlib.ExitStack() as stack:
             scene = Scene(stack, Ours, *settings, object_store_memory=2500 * 2**20)
             time.sleep(seconds)
@@ -279,12 +283,22 @@ def compiled(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (single, soak, overhead, compiled)}
+    parts = {part.__name__: part for part in (single, soak, overhead, compiled, hosts, hosts_soak, torchft)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=600, help="of the soak")
     parser.add_argument("--models", nargs="+", default=["tiny", "100M"], help="for the overhead")
+    parser.add_argument("--no-recipe", action="store_true", help="run only our side")
+    parser.add_argument("--faults", nargs="+", default=["vanish", "kill", "drain", "link"], help="on hosts")
+    parser.add_argument(
+        "--step-seconds", type=float, help="on hosts: pace the steps, as a larger batch would"
+    )
+    parser.add_argument("--workers-per-host", type=int, default=1)
+    parser.add_argument("--timeouts", nargs="+", type=float, default=[5, 2], help="torchft's")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="more settings for our side"
+    )
     parser.add_argument("--report", type=Path, help="where to write our soak's report")
     arguments = parser.parse_args()
     for part in arguments.parts:

@@ -61,6 +61,15 @@ node = NodeWithoutDashboard(settings, head=is_head, shutdown_at_exit=False, spaw
 print(node.node_id, flush=True)
 os._exit(0)  # the node's processes pass to the host's init
 """
+DRAIN = """
+import os, sys, time
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+deadline_ms = int(1000 * (time.time() + float(sys.argv[2])))
+client = GcsClient(address=os.environ["RAY_ADDRESS"])
+assert client.drain_node(sys.argv[1], DRAIN_NODE_REASON_PREEMPTION, "preempted", deadline_ms)[0]
+"""
 
 
 class Namespaces:
@@ -113,6 +122,18 @@ class Host:
             started = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         assert started.returncode == 0, log.read_text()
         self.node_id = log.read_text().split()[-1]
+
+    def limit(self, gbit):
+        """In both directions."""
+        rule = f"root tbf rate {gbit * 1000:.0f}mbit burst 2mb latency 50ms"
+        self._bridge.run(f"tc qdisc replace dev {self.name} {rule}")
+        self._namespaces.run(f"tc qdisc replace dev eth0 {rule}")
+
+    def sent_bytes(self):
+        lines = Path(f"/proc/{self._namespaces.pid}/net/dev").read_text().splitlines()
+        return next(
+            int(line.split(":")[1].split()[8]) for line in lines if line.split(":")[0].strip() == "eth0"
+        )
 
     def processes(self, title=""):
         """The living processes whose title begins so, with the pids that they have outside the host."""
@@ -220,6 +241,11 @@ class Network:
         self._cleanup.callback(host.shut_down)
         host.boot(cpus, self.env, self._folder / f"{host.name}.log")
         return host
+
+    def drain(self, host, seconds):
+        """The notice that a cloud gives before it takes a host. The caller ends the host afterwards."""
+        command = [*self.head.enter, sys.executable, "-c", DRAIN, host.node_id, str(seconds)]
+        subprocess.run(command, env=self.env, check=True)
 
     def is_declared_dead(self, host):
         log = (self._folder / "ray").glob("session_2*/logs/gcs_server.out")
