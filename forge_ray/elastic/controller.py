@@ -148,7 +148,8 @@ class Controller:
 
     def _look_after_members(self, group: Group, wanted: list[Worker]) -> None:
         # Starting a replacement any sooner would only slow the regroup down.
-        if group.has_stepped or group.silent_nodes() or self._liveness.now - group.formed > GATHER_SECONDS:
+        is_overdue = self._liveness.now - group.formed > GATHER_SECONDS or self._failures.keeps_crashing
+        if group.has_stepped or is_overdue or group.silent_nodes():
             self._members.recruit(wanted, group.ranked, self._failures.suspect)
             self._members.release_nodes(lambda node: self._recovery.needs(node, group))
             self._members.end_trials(group.workers)

@@ -33,6 +33,7 @@ class RetryBudget:
     began: float
     errors: int = 0
     crashes: int = 0
+    blamed: set[str] = field(default_factory=set)  # devices
     lone_crashes: Counter[str] = field(default_factory=Counter)  # by device, with no peer to compare it to
 
 
@@ -42,12 +43,17 @@ class FailurePolicy:
         self._budget: RetryBudget | None = None
         self.suspect: Machine | None = None  # left out until the barrier is passed
 
+    @property
+    def keeps_crashing(self) -> bool:
+        return self._budget is not None and self._budget.crashes > 1
+
     def note_progress(self, group: Group) -> list[tuple[Machine, str]]:
         """Who is to blame, now that the run has got past its trouble."""
         # Results are read one step late, so a fault in step k can strike when k - 2 is the last known.
         if not self._budget or group.step <= self._budget.barrier + 1:
             return []
-        suspect, self._budget, self.suspect = self.suspect, None, None
+        is_counted = self.suspect and self.suspect.device in self._budget.blamed
+        suspect, self._budget, self.suspect = None if is_counted else self.suspect, None, None
         was_left_out = suspect and all(each.machine.device != suspect.device for each in group.workers)
         return [(suspect, "failed where others did not")] if suspect and was_left_out else []
 
@@ -88,6 +94,7 @@ class FailurePolicy:
         if not culprit or any(machines[rank].device != culprit.device for rank in crashed):
             return self._spend([], culprit, usable)
         if len(crashed) < len(machines):
+            budget.blamed.add(culprit.device)
             return self._spend([(culprit, crashed[min(crashed)])], culprit, usable)
         budget.lone_crashes[culprit.device] += 1
         if budget.lone_crashes[culprit.device] >= STRIKES:  # in time for another device to be asked for

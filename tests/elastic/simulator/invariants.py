@@ -31,6 +31,7 @@ SILENCE_SECONDS, HANG_SECONDS = 60, 30
 GROWTH_SECONDS = 150
 WAIT_SECONDS = 200  # cluster.wait_seconds
 SLOW_SECONDS = 1000
+LONGEST_SECONDS = 5000
 CRASHES_TO_QUARANTINE = 6
 
 
@@ -54,6 +55,7 @@ class Checks:
         if self.schedule.function == "plain":  # it leaves only at a checkpoint
             self._usual += self.schedule.checkpoint_seconds
         self._excused_until = self._progressed = self._disturbed = world.now
+        self._began = world.now
         self._own_faults, self._quarantined = Counter(), set()
         self._reasons_to_end, self._has_failed_to_save = set(), False
         self._crashes_with_peers = self._capacity = 0
@@ -113,6 +115,7 @@ class Checks:
     def look(self):
         """At each heartbeat. Ends the schedule once all is well again, or nothing more can happen."""
         world, now = self.world, self.world.now
+        require(now - self._began < LONGEST_SECONDS, "progress", "the schedule never settles")
         is_enough = self.capacity() >= self.schedule.min_workers
         if world.storage.outages or not (is_enough or self._reasons_to_end):
             self._excused_until = max(self._excused_until, now)

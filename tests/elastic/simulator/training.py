@@ -38,7 +38,7 @@ class Run:
         self.start_seconds = world.rng.choice([0.1, 0.1, 1, 3])
         nodes = [rank.host.id for rank in self.ranks]
         self.holders = placement(nodes, dict.fromkeys(nodes, NEVER), 1) if self.uses_steps else None
-        self._statuses = {}
+        self._statuses, self._is_saving_last = {}, False
 
     def status(self, rank):
         key = (rank is self.ranks[0], rank in self.behind)
@@ -227,7 +227,7 @@ class Run:
     def _commit(self, step):
         """Rank 0's part, which needs no peer any more."""
         first, storage = self.ranks[0], self.world.storage
-        self.is_saving = False
+        self.is_saving = self._is_saving_last
         is_done = first.run is self and first.runs and not storage.outages and storage.fence < self.attempt
         if is_done:
             self.world.checks.committed(self, step)
@@ -243,7 +243,7 @@ class Run:
             self.exit(rank, outcome)
         seconds = self.world.rng.choice([0, 0, 0, 20])
         self.world.checks.excuse(seconds)
-        self.is_saving = True
+        self.is_saving = self._is_saving_last = True
         self._changed(is_news=True)
         self.world.after(seconds, self._end_last_save, outcome)
 
