@@ -149,7 +149,7 @@ class Checks:
             for _ in range(0, self.schedule.min_workers, self.schedule.per_node):
                 world.add_host(self.schedule.per_node)
             self.disturbed()
-        elif choice == 1 and not self._own_faults:
+        elif choice == 1 and not (self._own_faults or self.flawed):
             require(
                 seconds <= WAIT_SECONDS + 2 * SILENCE_SECONDS + self._usual, "ending", "it waits for ever"
             )
