@@ -67,8 +67,8 @@ class Checks:
         self._is_capacity_stale = True
 
     def store_froze(self):
-        """It is replaced after a minute in which its node was in reach, which adds to any other fault."""
-        self._usual += SILENCE_SECONDS
+        """It is replaced a minute after its node has settled, which takes up to another after a silence."""
+        self._usual += 2 * SILENCE_SECONDS
         self.disturbed(SILENCE_SECONDS)
 
     def excuse(self, seconds):
