@@ -31,6 +31,7 @@ SILENCE_SECONDS, HANG_SECONDS = 60, 30
 GROWTH_SECONDS = 150
 WAIT_SECONDS = 200  # cluster.wait_seconds
 SLOW_SECONDS = 1000
+LONGEST_SECONDS = 5000
 CRASHES_TO_QUARANTINE = 6
 
 
@@ -54,6 +55,7 @@ class Checks:
         if self.schedule.function == "plain":  # it leaves only at a checkpoint
             self._usual += self.schedule.checkpoint_seconds
         self._excused_until = self._progressed = self._disturbed = world.now
+        self._began = world.now
         self._own_faults, self._quarantined = Counter(), set()
         self._reasons_to_end, self._has_failed_to_save = set(), False
         self._crashes_with_peers = self._capacity = 0
@@ -65,8 +67,8 @@ class Checks:
         self._is_capacity_stale = True
 
     def store_froze(self):
-        """It is replaced after a minute in which its node was in reach, which adds to any other fault."""
-        self._usual += SILENCE_SECONDS
+        """It is replaced a minute after its node has settled, which takes up to another after a silence."""
+        self._usual += 2 * SILENCE_SECONDS
         self.disturbed(SILENCE_SECONDS)
 
     def excuse(self, seconds):
@@ -113,6 +115,7 @@ class Checks:
     def look(self):
         """At each heartbeat. Ends the schedule once all is well again, or nothing more can happen."""
         world, now = self.world, self.world.now
+        require(now - self._began < LONGEST_SECONDS, "progress", "the schedule never settles")
         is_enough = self.capacity() >= self.schedule.min_workers
         if world.storage.outages or not (is_enough or self._reasons_to_end):
             self._excused_until = max(self._excused_until, now)
@@ -146,7 +149,7 @@ class Checks:
             for _ in range(0, self.schedule.min_workers, self.schedule.per_node):
                 world.add_host(self.schedule.per_node)
             self.disturbed()
-        elif choice == 1 and not self._own_faults:
+        elif choice == 1 and not (self._own_faults or self.flawed):
             require(
                 seconds <= WAIT_SECONDS + 2 * SILENCE_SECONDS + self._usual, "ending", "it waits for ever"
             )
