@@ -26,9 +26,10 @@ from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
 from forge_ray.models.args import PRESETS
 from forge_ray.models.shape import resolve_model
-from forge_ray.train.admission import GIB, fitted, workspace_bytes
+from forge_ray.train.admission import Admission, workspace_bytes
 from forge_ray.train.engine import Engine
-from forge_ray.train.memory import device_bytes
+from forge_ray.train.layout import choose_layout, workers_like
+from forge_ray.train.memory import GIB
 from tests.cuda.driver import driver
 
 CHECKOUT = Path(__file__).parents[1]
@@ -59,14 +60,16 @@ def job_named(name):
 
 
 def measure(job):
-    """The third step as rank 0 of `min_workers`, or the refusal."""
+    """The third step as rank 0 of `min_workers` on one node, or the refusal."""
     machine = Machine("node", "host", "", 0, **describe_gpu(0))
     try:
-        job = fitted(job, machine, 0, 1)
+        job, spec = Admission(job).check(machine, job.cluster.min_workers)
     except BadInput as refusal:
         return {"refusal": str(refusal)}
-    workers, micro_batch = job.cluster.min_workers, job.train.micro_batch
-    estimate = device_bytes(job, workers, micro_batch, "cuda") + workspace_bytes(machine)
+    workers = job.cluster.min_workers
+    layout = choose_layout(job, workers_like(spec, workers))
+    micro_batch, estimate = layout.micro_batches[0], layout.device_bytes + workspace_bytes(machine)
+    job = updated(job, {"train.micro_batch": micro_batch, "train.reshard": layout.replicas[0].reshards})
     # Two full micro-batches, and a shorter one if the job has any. More would add nothing new.
     rows = -(-job.train.global_batch // workers)
     rows = min(rows, 3 * micro_batch - 1 if rows % micro_batch else 2 * micro_batch)

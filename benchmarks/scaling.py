@@ -1,8 +1,8 @@
-"""One rank's memory and work at 8 to 1,024 ranks, on torch's fake process group and fake tensors.
+"""One rank's memory and work in a replica of 8 to 1,024 ranks, on a fake process group and fake tensors.
 
 Nothing is allocated, computed or sent. Work is the number of calls to forge-ray's own functions.
 
-    python benchmarks/scaling.py [--preset llama-8b] [--ranks 8 64 1024] [--hybrid]
+    python benchmarks/scaling.py [--preset llama-8b] [--ranks 8 64 1024]
 """
 
 import argparse
@@ -25,8 +25,6 @@ from forge_ray.train import parallelize
 from forge_ray.train.engine import Engine
 from forge_ray.train.memory import device_bytes
 
-RANKS_PER_NODE = 8
-
 
 class Figures(NamedTuple):
     peak_bytes: int
@@ -38,7 +36,6 @@ class Figures(NamedTuple):
 def simulate(job, world_size):
     tokens = np.zeros((job.train.global_batch // world_size, job.data.seq_len), np.int64)
     batch = Batch(tokens, tokens, tokens[:, 0])
-    nodes = [str(rank // RANKS_PER_NODE) for rank in range(world_size)]
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     real_mesh = unset_fake_temporarily()(parallelize.make_mesh)  # a mesh reads its own table of ranks
     try:
@@ -47,7 +44,7 @@ def simulate(job, world_size):
             mock.patch.object(parallelize, "make_mesh", real_mesh),
         ):
             with cProfile.Profile() as building:
-                engine = Engine(job, torch.device("cpu"), 1, nodes)
+                engine = Engine(job, torch.device("cpu"), 1)
             with cProfile.Profile() as stepping:
                 engine.step(1, batch)
             tracker = Tracker()
@@ -56,7 +53,7 @@ def simulate(job, world_size):
                 engine.step(2, batch)
     finally:
         dist.destroy_process_group()
-    estimate = device_bytes(job, world_size, job.train.micro_batch, "cpu", RANKS_PER_NODE)
+    estimate = device_bytes(job, world_size, job.train.micro_batch, "cpu")
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
     return Figures(peak, estimate, own_calls(building), own_calls(stepping))
 
@@ -81,7 +78,6 @@ def main():
     parser.add_argument("--preset", default="llama-8b")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 256, 1024])
     parser.add_argument("--seq-len", type=int, default=4096)
-    parser.add_argument("--hybrid", action="store_true")
     parser.add_argument("--recompute", action="store_true", help="activation checkpointing")
     options = parser.parse_args()
     model = resolve_model(Model(preset=options.preset), 128_256)
@@ -92,7 +88,6 @@ def main():
             micro_batch=1,
             dtype="bfloat16",
             compile=False,
-            sharding="hybrid" if options.hybrid else "full",
             activation_checkpointing=options.recompute,
         )
         peak, estimate, build, step = simulate(

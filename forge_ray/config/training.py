@@ -71,8 +71,8 @@ class Train(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | None = None  # None: on, except for the tiny preset
     activation_checkpointing: bool = False
-    sharding: Literal["auto", "full", "hybrid"] = "auto"
-    reshard: bool | None = None  # None: on, except for one worker or a small model
+    sharding: Literal["auto", "full", "hybrid"] = "auto"  # see train/layout.py
+    reshard: bool | None = None  # None: chosen with the layout
     fp8: bool = False
     z_loss: NonNegativeFloat = 0.0
     balance_loss: NonNegativeFloat = 0.01

@@ -1,36 +1,88 @@
-"""How much memory a rank needs, worked out without torch, and the micro-batch that follows."""
-
-from bisect import bisect_left
+"""How much memory a rank needs, on its device and on the host. Needs no torch."""
 
 from forge_ray.config import Job
 from forge_ray.models.args import model_args
 from forge_ray.models.kernels import has_flash_attention
 from forge_ray.models.shape import parameter_count
-from forge_ray.train import layout
 
+GIB = 2**30
 # The rest is left to fragmentation, the CUDA context and NCCL's buffers.
 USABLE_SHARE = 0.85
-# A CPU gains nothing from more, and its memory is shared with everything else on the node.
-MAX_CPU_TOKENS = 4096
+# A weight and two optimizer moments, in float32.
+STATE_BYTES_PER_PARAMETER = 12
+EXCHANGE_SCRATCH_BYTES = 64 * 2**20
+# Up to here, whole weights and gradients on every rank cost under 1 GiB.
+SMALL_MODEL_PARAMETERS = 150_000_000
+# Logits made at a time. A CPU wants them in its cache; a GPU wants large matmuls.
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
+MIN_TOKENS_PER_CHUNK = 256
+
+
+def compiles(job: Job) -> bool:
+    if job.train.compile is None:
+        return job.model.preset != "tiny" or job.model.init_from is not None
+    return job.train.compile
+
+
+def reshards(job: Job, shard_count: int) -> bool:
+    """The default within a node. If not, a step gathers the weights once and reduces the gradients once."""
+    if job.train.reshard is None:
+        return shard_count > 1 and parameter_count(job.model) > SMALL_MODEL_PARAMETERS
+    return job.train.reshard
+
+
+def tokens_per_chunk(vocab_size: int, device_type: str) -> int:
+    fitting = LOGITS_PER_CHUNK[device_type] // vocab_size
+    return max(MIN_TOKENS_PER_CHUNK, fitting // MIN_TOKENS_PER_CHUNK * MIN_TOKENS_PER_CHUNK)
+
+
+def compute_width(job: Job, device_type: str) -> int:
+    """Left open, a CPU may have no bf16. A GPU without it is given float32 before it is asked about."""
+    return 2 if job.train.dtype == "bfloat16" or (job.train.dtype, device_type) == ("auto", "cuda") else 4
+
+
+def state_bytes(job: Job) -> int:
+    return STATE_BYTES_PER_PARAMETER * parameter_count(job.model)
+
+
+def staging_bytes(job: Job, shard_count: int, replica_count: int = 1) -> int:
+    """A worker's host buffers: one for its part of a checkpoint and, in a lone replica, one for snapshots."""
+    if replica_count == 1:
+        return (1 + job.checkpoint.snapshots) * state_bytes(job) // shard_count
+    return state_bytes(job) // (shard_count if shard_count > 1 else replica_count)
+
+
+def snapshot_bytes(job: Job, shard_count: int, replica_count: int, node_count: int) -> int:
+    """Object store for each worker: the last two snapshots of its shard, and of one on another node."""
+    if replica_count > 1 or not job.checkpoint.snapshots:
+        return 0
+    return 2 * min(2, node_count) * state_bytes(job) // shard_count
 
 
 def device_bytes(
-    job: Job, world_size: int, micro_batch: int, device_type: str, ranks_per_node: int | None = None
+    job: Job,
+    shards: int,
+    micro_batch: int,
+    device_type: str,
+    *,
+    resharding: bool | None = None,
+    accumulates: bool | None = None,
+    exchanges: bool = False,
 ) -> int:
-    """The peak of one rank's tensors. Hybrid sharding needs `ranks_per_node`, and assumes 1 without it."""
+    """The peak of one rank's tensors in a replica of `shards` ranks: by default, a lone one on one node."""
     args, total = model_args(job.model), parameter_count(job.model)
-    shards = min(world_size, ranks_per_node or 1) if job.train.sharding == "hybrid" else world_size
-    # Left open, a CPU may have no bf16. A GPU without it is given float32 before it is asked about.
-    width = 2 if job.train.dtype == "bfloat16" or (job.train.dtype, device_type) == ("auto", "cuda") else 4
+    width = compute_width(job, device_type)
     root = min(total, args.vocab_size * args.dim * (1 if args.tie_embeddings else 2))
     block = (total - root) // args.n_layers
-    reshards = layout.reshards(job, shards)
-    accumulates = job.train.rows_per_rank(world_size) > micro_batch
+    if resharding is None:
+        resharding = reshards(job, shards)
+    if accumulates is None:
+        accumulates = job.train.rows_per_rank(shards) > micro_batch
 
     moments = 8 * total if job.optimizer.name == "adamw" else 4 * (total + root)
     state = (4 * total + moments) // shards
-    gradients = 4 * total // (shards if reshards or not accumulates else 1)
-    gathered = (4 if job.model.module else width) * (root + (2 * block if reshards else total - root))
+    gradients = 4 * total // (shards if resharding or not accumulates else 1)
+    gathered = (4 if job.model.module else width) * (root + (2 * block if resharding else total - root))
 
     tokens = micro_batch * job.data.seq_len
     has_flash = has_flash_attention(device_type, width == 2, args.head_dim)
@@ -43,9 +95,9 @@ def device_bytes(
         saved, recomputed = args.n_layers * per_block, 0
     if job.data.mask_documents and (job.model.block or not has_flash):
         saved += tokens * job.data.seq_len * width
-    chunk = tokens if job.model.module else min(tokens, layout.tokens_per_chunk(args.vocab_size, device_type))
+    chunk = tokens if job.model.module else min(tokens, tokens_per_chunk(args.vocab_size, device_type))
     # Besides a logit: its gradient, or the float32 values on the way there.
-    beside_logit = 8 if job.model.module else width if layout.compiles(job) else 13
+    beside_logit = 8 if job.model.module else width if compiles(job) else 13
     logits = chunk * args.vocab_size * (width + beside_logit)
     head_gradient = args.vocab_size * args.dim * width
 
@@ -56,26 +108,8 @@ def device_bytes(
     finished = state + gradients - (0 if accumulates else 4 * root // shards)
     in_embedding = finished + width * root * (4 if args.tie_embeddings else 2)
     in_reduction = finished + 4 * root + max(width * root, 4 * root // shards)
-    return max(in_loss, in_last_block, in_embedding, in_reduction)
-
-
-def choose_micro_batch(
-    job: Job, world_size: int, device_type: str, available_bytes: int, ranks_per_node: int | None = None
-) -> int:
-    """The largest that fits, evened out over the step. 1 if none fits: the caller compares and refuses."""
-    if job.train.micro_batch:
-        return job.train.micro_batch
-    rows = job.train.rows_per_rank(world_size)
-    most = rows if device_type == "cuda" else min(rows, max(1, MAX_CPU_TOKENS // job.data.seq_len))
-
-    def is_too_large(size: int) -> bool:
-        return (
-            device_bytes(job, world_size, size, device_type, ranks_per_node) > USABLE_SHARE * available_bytes
-        )
-
-    # All rows at once are tried apart, since they need no room for summed gradients.
-    largest = max(1, bisect_left(range(1, most), True, key=is_too_large)) if is_too_large(most) else most
-    return -(-rows // -(-rows // largest))
+    in_exchange = state + (4 + width) * total // shards + EXCHANGE_SCRATCH_BYTES if exchanges else 0
+    return max(in_loss, in_last_block, in_embedding, in_reduction, in_exchange)
 
 
 def _block_bytes_per_token(job: Job, width: int, *, repeats_keys: bool) -> int:
@@ -87,7 +121,7 @@ def _block_bytes_per_token(job: Job, width: int, *, repeats_keys: bool) -> int:
     used = args.top_k if args.n_experts else 1
     routed = 2 * used * args.dim if args.n_experts else 0
     values = 2 * args.dim + normed + attention + routed + 3 * used * args.ffn_dim
-    if layout.compiles(job):
+    if compiles(job):
         return width * values
     # Eager code also keeps the gate's activation, and float32 copies inside each norm.
     return width * (values + used * args.ffn_dim) + (8 - width) * normed

@@ -16,7 +16,8 @@ from forge_ray.config import Job
 from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
 from forge_ray.metrics.trackers.base import run_info
-from forge_ray.train.admission import GIB, fitted
+from forge_ray.train.admission import Admission
+from forge_ray.train.memory import GIB
 from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.datasets import dataset_of
 from tests.support.jobs import forge_ray
@@ -49,6 +50,12 @@ def dataset(tmp_path, name, word):
 def test_a_change_that_leaves_the_past_alone_resumes(plan, change):
     as_if_trained(plan(), 50)
     assert plan(change).resume_step == 50
+
+
+def test_a_run_that_was_fully_sharded_resumes_under_the_default(plan):
+    as_if_trained(plan("train.sharding=full"), 50)
+    resumed = plan()
+    assert (resumed.resume_step, resumed.job.train.sharding) == (50, "auto")
 
 
 @pytest.mark.parametrize(
@@ -226,6 +233,8 @@ def test_a_dry_run_is_a_job_file_with_its_figures_and_writes_nothing(plan, tmp_p
         "checkpoint: 13.8 GiB",
         "at 1 worker",
         "at 8 worker",
+        "8 replicas of 1 worker",
+        "1.7 GiB of buffers and none of the object store",
         "would start",
     ):
         assert figure in text
@@ -247,15 +256,15 @@ def test_a_model_that_cannot_fit_is_refused_with_need_have_and_a_worker_count_th
     gpu = Machine("node", "host", "10.0.0.1", 1, gpu_name="H100", gpu_bytes=80 * GIB)
     settings = ["model.preset=llama-8b", "data.seq_len=2048"]
     with pytest.raises(BadInput, match=r"needs [\d.]+ GiB and has 80.0 GiB") as refusal:
-        fitted(plan(*settings).job, gpu, 0, 1)
+        Admission(plan(*settings).job).check(gpu, 1)
     advice = re.search(r"fit with (cluster.min_workers=\d+)", str(refusal.value))[1]
-    assert fitted(plan(*settings, advice).job, gpu, 0, 1).train.micro_batch >= 1
+    assert Admission(plan(*settings, advice).job).admit(gpu, 1)
 
 
 def test_storage_that_a_node_cannot_see_is_refused(plan):
     stranger = Machine("node", "worker-3", "10.0.0.1", 1, unseen_paths=["/home/me/forge-runs/.probe"])
     with pytest.raises(BadInput, match=r"worker-3 cannot see /home/me/forge-runs.*share run.storage"):
-        fitted(plan().job, stranger, 64 * GIB, 1)
+        Admission(plan().job).check(stranger, 1)
 
 
 def test_another_ray_is_refused(monkeypatch):

@@ -17,7 +17,8 @@ from forge_ray.config.limits import LEAST, MOST
 from forge_ray.config.parse import FIELDS
 from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
-from forge_ray.train.admission import GIB, fitted
+from forge_ray.train.admission import Admission
+from forge_ray.train.memory import GIB
 from forge_ray.train.optimizers.schedule import learning_rate
 from tests.support.servers import CHECKOUT
 
@@ -63,7 +64,7 @@ def outcome(arguments):
         orjson.dumps(make_record(plan, None))
         assert "\x1b" not in describe(plan)
         assert 0 <= learning_rate(plan.job, plan.job.train.steps) <= plan.job.optimizer.lr
-        fitted(plan.job, GPU, 0, 1)
+        Admission(plan.job).check(GPU, 1)
     except BadInput:
         return "refused"
     return "accepted"

@@ -19,7 +19,7 @@ from forge_ray.checkpoint.snapshot_store import STORE_SHARE, placement
 from forge_ray.cluster.connect import SUPPORTED_RAY
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.models.shape import resolve_model
-from forge_ray.train.admission import GIB, staging_bytes, state_bytes
+from forge_ray.train.memory import GIB, staging_bytes, state_bytes
 from tests.k8s.rendered import K8S, OVERLAYS, Overlay, applied_once, monitoring
 from tests.support.servers import CHECKOUT, program
 

@@ -2,11 +2,15 @@ import pytest
 
 from benchmarks.scaling import simulate
 from forge_ray.config import Data, Job, Model, Train
-from forge_ray.models.shape import resolve_model
-from forge_ray.train.memory import USABLE_SHARE, choose_micro_batch, device_bytes
+from forge_ray.models.shape import parameter_count, resolve_model
+from forge_ray.train.memory import (
+    EXCHANGE_SCRATCH_BYTES,
+    device_bytes,
+    snapshot_bytes,
+    staging_bytes,
+    state_bytes,
+)
 from tests.support.ranks import on_ranks
-
-GIB = 2**30
 
 
 def job_of(preset, n_layers=None, seq_len=2048, **train):
@@ -33,7 +37,7 @@ def test_memory_falls_with_ranks_and_our_work_does_not_grow():
     ("preset", "world_size", "settings"),
     [
         ("llama-1b", 1, {"micro_batch": 8, "accumulation_steps": 2}),
-        ("llama-8b", 16, {"micro_batch": 8, "sharding": "hybrid", "activation_checkpointing": True}),
+        ("llama-8b", 8, {"micro_batch": 8, "activation_checkpointing": True}),
         ("moe-small", 2, {"micro_batch": 8}),
     ],
 )
@@ -41,11 +45,18 @@ def test_the_estimate_is_near_torchs_memory_tracker(preset, world_size, settings
     simulated(preset, world_size, **settings)
 
 
-def test_the_micro_batch_is_the_largest_even_one_that_fits():
-    job = job_of("llama-1b", global_batch=24)
-    room_for_ten = int(device_bytes(job, 1, 10, "cuda") / USABLE_SHARE) + 1
-    assert choose_micro_batch(job, 1, "cuda", room_for_ten) == 8
-    assert choose_micro_batch(job, 4, "cuda", 80 * GIB) == 6
-    assert choose_micro_batch(job, 1, "cpu", 800 * GIB) == 2
-    assert choose_micro_batch(job, 1, "cuda", GIB) == 1
-    assert choose_micro_batch(job_of("llama-1b", micro_batch=5), 1, "cuda", GIB) == 5
+def test_the_exchange_counts_only_where_it_needs_more_than_the_activations_did():
+    short, long = (job_of("llama-8b", seq_len=each) for each in (16, 8192))
+    assert device_bytes(long, 2, 4, "cuda", exchanges=True) == device_bytes(long, 2, 4, "cuda")
+    with_buffer = (12 + 4 + 2) * parameter_count(short.model) // 2 + EXCHANGE_SCRATCH_BYTES
+    assert (
+        device_bytes(short, 2, 4, "cuda") < device_bytes(short, 2, 4, "cuda", exchanges=True) == with_buffer
+    )
+
+
+def test_replicas_need_no_snapshots_and_share_a_checkpoint():
+    job = job_of("llama-1b")
+    state = state_bytes(job)
+    assert (staging_bytes(job, 1, 1), snapshot_bytes(job, 1, 1, 1)) == (2 * state, 2 * state)
+    assert (staging_bytes(job, 1, 4), snapshot_bytes(job, 1, 4, 4)) == (state // 4, 0)
+    assert staging_bytes(job, 8, 4) == state // 8

@@ -3,11 +3,18 @@
 from collections.abc import Iterator
 
 from forge_ray.commands.plan import Plan
+from forge_ray.config import Job
 from forge_ray.config.parse import to_toml
+from forge_ray.errors import BadInput
 from forge_ray.metrics.lines import size
 from forge_ray.models.shape import flops_per_token, parameter_count
-from forge_ray.train.admission import staging_bytes, state_bytes
-from forge_ray.train.memory import device_bytes
+from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
+from forge_ray.train.memory import GIB, snapshot_bytes, staging_bytes, state_bytes
+
+# With no cluster to ask, the estimates are for this card, on the two usual kinds of node.
+H100 = WorkerSpec("node", "cuda", 79 * GIB, "H100", peak_tflops=989)
+GPUS_PER_NODE = (1, 8)
+MOST_WORKERS_SHOWN = 4096
 
 
 def describe(plan: Plan) -> str:
@@ -23,14 +30,13 @@ def _estimates(plan: Plan) -> Iterator[str]:
     yield f"tokens: {per_step:,} a step, {per_step * (job.train.steps - plan.origin.step):,} in all"
     yield from plan.stream.plan()
     yield f"checkpoint: {size(state_bytes(job))}, and {job.checkpoint.keep} are kept"
-    for workers in sorted({job.cluster.min_workers, job.most_workers}):
-        micro_batch = min(job.train.micro_batch or 1, job.train.rows_per_rank(workers))
-        snapshots = job.checkpoint.snapshots * 2 * min(2, workers) * state_bytes(job) // workers
-        on_gpu, buffers = device_bytes(job, workers, micro_batch, "cuda"), staging_bytes(job, workers)
-        yield (
-            f"estimated memory at {workers} worker(s): {size(on_gpu)} per GPU at micro-batch {micro_batch}; "
-            f"on the host, for each GPU, {size(buffers)} of buffers and {size(snapshots)} of object store"
-        )
+    for count in sorted(
+        {min(each, MOST_WORKERS_SHOWN) for each in (job.cluster.min_workers, job.most_workers)}
+    ):
+        for per_node in sorted({min(each, count) for each in GPUS_PER_NODE}):
+            yield f"at {count} worker(s), on nodes with {per_node} H100 of 80 GB:"
+            workers = workers_like(H100._replace(node_slots=per_node), count)
+            yield from (f"  {line}" for line in _layout_on(job, workers))
     if plan.earlier and plan.earlier.state() == "running":
         yield f"{plan.run} is running, so this job would be refused"
     elif plan.is_finished:
@@ -41,3 +47,21 @@ def _estimates(plan: Plan) -> Iterator[str]:
         yield f"would start {plan.run}" + (
             f" as a fork from step {plan.origin.step}" if plan.fork_source else ""
         )
+
+
+def _layout_on(job: Job, workers: list[WorkerSpec]) -> Iterator[str]:
+    if job.train.dtype == "float32":  # the peak is that of bf16
+        workers = [each._replace(peak_tflops=None) for each in workers]
+    try:
+        layout = choose_layout(job, workers)
+    except BadInput as refusal:
+        yield str(refusal)
+        return
+    shards, replicas = min(len(each.ranks) for each in layout.replicas), len(layout.replicas)
+    buffers = max(staging_bytes(job, len(each.ranks), replicas) for each in layout.replicas)
+    snapshots = snapshot_bytes(job, shards, replicas, len({each.node for each in workers}))
+    yield layout.explanation
+    yield (
+        f"estimated memory: {size(layout.device_bytes)} per GPU; on the host, for each GPU, "
+        f"{size(buffers)} of buffers and {size(snapshots) if snapshots else 'none'} of the object store"
+    )
