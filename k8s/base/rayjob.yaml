@@ -4,7 +4,8 @@ metadata:
   name: train
 spec:
   # Without data.path this is the recipe's short trial. Overlays set their own.
-  entrypoint: python jobs/llama_1b.py run.storage=/shared/runs
+  # Two workers or more are replicas of each other, so no pod needs memory for snapshots.
+  entrypoint: python jobs/llama_1b.py run.storage=/shared/runs cluster.min_workers=2
   # Each retry gets a new cluster, and resumes from run.storage. Lost workers use up none.
   backoffLimit: 5
   shutdownAfterJobFinishes: true
@@ -89,12 +90,12 @@ spec:
 
     workerGroupSpecs:
       - groupName: workers
-        # The job starts once this one is up. The run then asks for the rest, up to cluster.max_workers.
-        replicas: 1
-        minReplicas: 1
+        # The job starts once these are up. The run then asks for the rest, up to cluster.max_workers.
+        replicas: 2
+        minReplicas: 2
         maxReplicas: 8
         rayStartParams:
-          object-store-memory: "36507222016"  # 34 GiB; docs/kubernetes.md has the arithmetic
+          object-store-memory: "2147483648"  # 2 GiB; docs/kubernetes.md has the arithmetic
         template:
           metadata:
             labels: {forge-ray/role: worker}
@@ -127,8 +128,8 @@ spec:
                   - *metrics
                 # The operator sizes /dev/shm, where the object store lives, to the memory limit.
                 resources:
-                  requests: {cpu: "6", memory: 80Gi, nvidia.com/gpu: 1}
-                  limits: {cpu: "6", memory: 80Gi, nvidia.com/gpu: 1}
+                  requests: {cpu: "6", memory: 24Gi, nvidia.com/gpu: 1}
+                  limits: {cpu: "6", memory: 24Gi, nvidia.com/gpu: 1}
                 securityContext: *unprivileged
                 volumeMounts: *mounts
             volumes: *volumes

@@ -12,14 +12,15 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
-from forge_ray.cluster.stop_requests import save_on_term_seconds
 
 import forge_ray
 from forge_ray.checkpoint.snapshot_store import STORE_SHARE, placement
 from forge_ray.cluster.connect import SUPPORTED_RAY
+from forge_ray.cluster.submission import save_on_term_seconds
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.models.shape import resolve_model
-from forge_ray.train.memory import GIB, staging_bytes, state_bytes
+from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
+from forge_ray.train.memory import GIB, snapshot_bytes, staging_bytes, state_bytes
 from tests.k8s.rendered import K8S, OVERLAYS, Overlay, applied_once, monitoring
 from tests.support.servers import CHECKOUT, program
 
@@ -48,6 +49,10 @@ def job_of(overlay):
     python, file, *settings = shlex.split(overlay.job["entrypoint"])
     assert python == "python"
     return updated(runpy.run_path(CHECKOUT / file)["recipe"](), parse_assignments(settings))
+
+
+def workers_per_pod(overlay):
+    return overlay.container("worker")["resources"]["limits"].get("nvidia.com/gpu", 1)
 
 
 def matches(selector, labels):
@@ -181,7 +186,9 @@ def test_the_build_context_is_what_the_dockerfile_copies():
 
 def test_the_run_is_stored_where_every_pod_and_every_retry_finds_it(with_job):
     job = job_of(with_job)
-    assert job.cluster.max_workers == with_job.groups["worker"]["maxReplicas"]
+    pods, per_pod = with_job.groups["worker"], workers_per_pod(with_job)
+    assert job.cluster.min_workers == pods["minReplicas"] * per_pod
+    assert job.cluster.max_workers == pods["maxReplicas"] * per_pod
     if job.run.storage.startswith("s3://"):
         assert not any("volumes" in with_job.pods[role]["spec"] for role in with_job.groups)
         return
@@ -193,18 +200,49 @@ def test_the_run_is_stored_where_every_pod_and_every_retry_finds_it(with_job):
         assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
 
 
-def test_snapshots_fit_twice_at_every_number_of_workers(with_job):
-    job = job_of(with_job)
+@pytest.mark.parametrize(
+    ("name", "gpu_gib", "has_replicas_only"),
+    [
+        ("cpu", None, False),
+        ("gpu", 39, True),
+        ("gpu-s3", 39, True),
+        ("gpu-nvlink", 79, False),
+        ("standing", 39, False),
+        ("standing", 22, False),
+    ],
+)
+def test_a_pod_has_the_memory_for_the_layout_on_every_number_of_pods(name, gpu_gib, has_replicas_only):
+    overlay = Overlay(name)
+    job = job_of(overlay if overlay.job else Overlay("gpu"))
+    if not overlay.job and gpu_gib > 24:
+        job = updated(job, {"cluster.min_workers": 1})
     vocabulary = 257 if job.model.preset == "tiny" else LLAMA_3_VOCABULARY
     job = job.model_copy(update={"model": resolve_model(job.model, vocabulary)})
-    store = with_job.start_options("worker")["object_store_memory"]
-    for count in range(1, job.cluster.max_workers + 1):
-        nodes = [f"node-{index}" for index in range(count)]
-        holders = placement(nodes, dict.fromkeys(nodes, STORE_SHARE * store), state_bytes(job) // count)
-        assert [len(each) for each in holders] == [min(2, count)] * count
-    limit = int(with_job.container("worker")["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
-    # Ray kills workers at 95% of the limit, and the processes themselves need room too.
-    assert store + staging_bytes(job, 1) <= 0.8 * limit
+    store, per_pod = overlay.start_options("worker")["object_store_memory"], workers_per_pod(overlay)
+    limit = int(overlay.container("worker")["resources"]["limits"]["memory"].removesuffix("Gi")) * GIB
+    spec = WorkerSpec("pod", "cuda", gpu_gib * GIB) if gpu_gib else WorkerSpec("pod", "cpu", limit - store)
+    replica_counts = set()
+    for count in range(job.cluster.min_workers, job.cluster.max_workers + 1, per_pod):
+        workers = workers_like(spec._replace(node_slots=per_pod), count)
+        replicas, nodes = choose_layout(job, workers).replicas, [each.node for each in workers]
+        replica_counts.add(len(replicas))
+        if len(replicas) == 1:
+            holders = placement(nodes, dict.fromkeys(nodes, STORE_SHARE * store), state_bytes(job) // count)
+            assert [len(each) for each in holders] == [min(2, count // per_pod)] * count
+            assert per_pod * snapshot_bytes(job, count, 1, count // per_pod) <= STORE_SHARE * store
+        buffers = per_pod * max(staging_bytes(job, len(each.ranks), len(replicas)) for each in replicas)
+        # Ray kills workers at 95% of the limit, and the processes themselves need room too.
+        assert store + buffers <= 0.8 * limit
+    assert (1 not in replica_counts) == has_replicas_only
+
+
+def test_an_nvlink_pod_takes_a_whole_node_of_the_chosen_type():
+    overlay = Overlay("gpu-nvlink")
+    resources = overlay.container("worker")["resources"]
+    assert resources["requests"] == resources["limits"]
+    assert workers_per_pod(overlay) == 8
+    assert "H100" in overlay.pods["worker"]["spec"]["nodeSelector"]["nvidia.com/gpu.product"]
+    assert "nodeSelector" not in overlay.pods["head"]["spec"]
 
 
 def test_no_credential_is_written_down_and_nothing_is_exposed(overlay):

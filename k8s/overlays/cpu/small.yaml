@@ -10,6 +10,8 @@
 - op: replace
   path: /spec/rayClusterSpec/headGroupSpec/template/spec/containers/0/env/0
   value: {name: FORGE_RAY_GPU_WORKERS, value: "0"}
+- {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/replicas, value: 1}
+- {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/minReplicas, value: 1}
 - {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/maxReplicas, value: 2}
 - {op: replace, path: /spec/rayClusterSpec/workerGroupSpecs/0/rayStartParams, value: {num-cpus: "1", object-store-memory: "268435456"}}
 - {op: remove, path: /spec/rayClusterSpec/workerGroupSpecs/0/template/spec/affinity}

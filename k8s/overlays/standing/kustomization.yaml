@@ -4,5 +4,6 @@ kind: Kustomization
 resources:
   - ../gpu
 components:
+  - ../../components/lone-replica  # a submitted job may run on one GPU
   # For a bucket, put ../../components/s3 first.
   - ../../components/standing
