@@ -10,7 +10,6 @@ from forge_ray.elastic.messages import Tier
 from forge_ray.elastic.status import HOPPER, Machine
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
-from forge_ray.runs import Submission
 from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
 
 FLOAT32 = Tier(
@@ -39,7 +38,7 @@ class Admission:
             return BF16
         return FLOAT32._replace(why_left_out=FLOAT32.why_left_out.format(gpu=machine.gpu_name))
 
-    def admit(self, machine: Machine, neighbours: int) -> Callable[[Submission, Any], Any]:
+    def admit(self, machine: Machine, neighbours: int) -> Callable[[dict[str, Any], Any], Any]:
         """Its warm-up. `neighbours` is how many workers its node has room for."""
         return partial(_warm_up, *self.check(machine, neighbours))
 
@@ -82,13 +81,13 @@ def _spec_of(machine: Machine, neighbours: int) -> WorkerSpec:
 # These two run on workers. They import there, so that the driver needs no FSDP.
 
 
-def _warm_up(job: Job, spec: WorkerSpec, submission: Submission, device: Any) -> Any:
+def _warm_up(job: Job, spec: WorkerSpec, record: dict[str, Any], device: Any) -> Any:
     with without_collecting():
         from forge_ray.metrics.worker.peaks import listed_peak
         from forge_ray.train.loop import prepare
     if spec.gpu_name and job.train.dtype == "bfloat16":
         spec = spec._replace(peak_tflops=listed_peak(spec.gpu_name))
-    return prepare(job, spec, submission, device)
+    return prepare(job, spec, record, device)
 
 
 def train_on_worker() -> None:

@@ -58,20 +58,23 @@ class MicroBatch(NamedTuple):
     sources: Tensor
 
 
-def micro_batches(batch: Batch, count: int, device: torch.device) -> Iterator[MicroBatch]:
+def micro_batches(
+    batch: Batch, count: int, device: torch.device, fewest_rows: int = 1
+) -> Iterator[MicroBatch]:
     """A rank's rows in `count` even parts, on the device."""
     place = partial(to_device, device=device)
     for index in range(count):
-        rows = rank_rows(len(batch.inputs), index, count)
+        take = partial(_rows, rank_rows(len(batch.inputs), index, count), fewest_rows)
         yield MicroBatch(
-            place(_rows(batch.inputs, rows, 0)),
-            place(_rows(batch.targets, rows, IGNORE)),
-            None if batch.documents is None else Documents.of(_rows(batch.documents, rows, 0), place),
-            place(_rows(batch.sources, rows, 0)),
+            place(take(batch.inputs, 0)),
+            place(take(batch.targets, IGNORE)),
+            None if batch.documents is None else Documents.of(take(batch.documents, 0), place),
+            place(take(batch.sources, 0)),
         )
 
 
-def _rows(array: np.ndarray, rows: range, filler: int) -> Tensor:
-    # FSDP's collectives need every rank, so one that has run out runs a row that counts for nothing.
-    chosen = array[rows.start : rows.stop] if rows else np.full((1, *array.shape[1:]), filler, np.int64)
-    return torch.from_numpy(np.array(chosen, order="C"))
+def _rows(rows: range, fewest: int, array: np.ndarray, filler: int) -> Tensor:
+    # FSDP's collectives need every rank, so one that has run out runs rows that count for nothing.
+    chosen = np.full((max(len(rows), fewest), *array.shape[1:]), filler, np.int64)
+    chosen[: len(rows)] = array[rows.start : rows.stop]
+    return torch.from_numpy(chosen)

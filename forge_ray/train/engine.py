@@ -47,7 +47,16 @@ class Unfinished(NamedTuple):
 class Engine:
     """One replica, on torch's default process group. `job.model` must be resolved."""
 
-    def __init__(self, job: Job, device: torch.device, n_sources: int, reshards: bool | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        device: torch.device,
+        n_sources: int,
+        reshards: bool | None = None,
+        fewest_rows: int = 1,
+    ) -> None:
+        """Smaller micro-batches are filled up to `fewest_rows`, where one row would need compiling."""
+        self._fewest_rows = fewest_rows
         self.job, self.device, self.n_sources = job, device, n_sources
         self.dtype = compute_dtype(job, device)
         mesh = parallelize.make_mesh(device)
@@ -132,7 +141,9 @@ class Engine:
                 max(1, accumulation_steps),
             )
         self._stats.count(batch)
-        for number, micro_batch in enumerate(micro_batches(batch, accumulation_steps, self.device), 1):
+        for number, micro_batch in enumerate(
+            micro_batches(batch, accumulation_steps, self.device, self._fewest_rows), 1
+        ):
             if accumulation_steps > 1 and not self.reshards:  # gather and reduce once a step
                 self.loss_module.set_requires_gradient_sync(number == accumulation_steps)
                 self.loss_module.set_reshard_after_backward(number == accumulation_steps)
@@ -224,11 +235,10 @@ class Engine:
             torch.cuda.empty_cache()
 
 
-def warm_up(job: Job, device: torch.device) -> None:
+def warm_up(job: Job, device: torch.device, row_counts: Sequence[int]) -> None:
     """Do what is slow in a process's first step, before it has a process group: imports, and compiling."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    meets_single_rows = layout.compiles(job) and layout.fewest_rows(job) <= 1
     if device.type == "cpu":
         keep_freed_memory()
     if not layout.compiles(job):
@@ -236,15 +246,14 @@ def warm_up(job: Job, device: torch.device) -> None:
     elif not is_custom(job.model):  # all layers share their code
         job = job.model_copy(update={"model": job.model.model_copy(update={"n_layers": 1})})
     world_size = job.cluster.min_workers
-    rows = job.train.micro_batch or job.train.rows_per_rank(world_size)
-    train = job.train.model_copy(update={"global_batch": 1, "micro_batch": rows})
+    train = job.train.model_copy(update={"global_batch": 1, "micro_batch": max(row_counts)})
     # The real engine on a group that sends nothing: compiled code is reused only for the very same modules.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     try:
         engine = Engine(job.model_copy(update={"train": train}), device, 1)
         for weight in engine.weights.values():
             weight.local.zero_()
-        for count in [rows, 1] if rows > 1 and meets_single_rows else [rows]:
+        for count in row_counts:
             tokens = np.zeros((count, job.data.seq_len), np.int64)
             engine.step(
                 1, Batch(tokens, tokens, tokens[:, 0], tokens if job.data.mask_documents else None)

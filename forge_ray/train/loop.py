@@ -21,7 +21,7 @@ from forge_ray.profiling.traces import build_profiler
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
 from forge_ray.train.exchange import Exchange
-from forge_ray.train.layout import Layout, WorkerSpec, choose_layout
+from forge_ray.train.layout import Layout, WorkerSpec, choose_layout, warm_up_rows
 from forge_ray.train.step_log import StepLog
 
 
@@ -30,6 +30,7 @@ class Prepared(NamedTuple):
     spec: WorkerSpec
     stream: Stream
     flops_per_token: float
+    fewest_rows: int  # for which it has compiled code
 
 
 def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.device) -> Prepared:
@@ -40,10 +41,11 @@ def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.de
         raise BadInput(
             "A worker reads other data than the driver. Set data.path to a dataset that all share."
         )
-    warm_up(job, device)
+    row_counts = warm_up_rows(job, spec)
+    warm_up(job, device, row_counts)
     if not job.metrics.peak_tflops:
         device_peak(device, compute_dtype(job, device))
-    return Prepared(job, spec, stream, record["flops_per_token"])
+    return Prepared(job, spec, stream, record["flops_per_token"], fewest_rows=min(2, *row_counts))
 
 
 def train() -> None:
@@ -57,7 +59,7 @@ class Trainer:
     """Making one lays the group out and restores its state."""
 
     def __init__(self, attempt: Attempt) -> None:
-        job, spec, stream, flops_per_token = attempt.context.prepared
+        job, spec, stream, flops_per_token, fewest_rows = attempt.context.prepared
         device, given = attempt.context.device, attempt.assignment
         self._attempt, self._stream, self._rank = attempt, stream, given.rank
         # Processors may differ, and a collective needs one type. GPUs without bf16 never join ones with it.
@@ -72,7 +74,7 @@ class Trainer:
         self._replicas = replicas = Replicas(
             attempt,
             [replica.ranks for replica in self._layout.replicas],
-            build=lambda: Engine(job, device, len(stream.names), own.reshards),
+            build=lambda: Engine(job, device, len(stream.names), own.reshards, fewest_rows),
             kind=(str(compute_dtype(job, device)), own.reshards),
         )
         assert isinstance(replicas.model, Engine)
