@@ -34,7 +34,8 @@ from forge_ray.models.shape import resolve_model
 from forge_ray.profiling.memory import GIB
 from forge_ray.profiling.sampler import device_sampler
 from forge_ray.train.engine import Engine, warm_up
-from forge_ray.train.memory import choose_micro_batch, device_bytes
+from forge_ray.train.layout import WorkerSpec, choose_layout
+from forge_ray.train.memory import device_bytes
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ.get("PEER_GPU", 0))) if ON_GPU else torch.device("cpu")
@@ -212,7 +213,8 @@ def make_job(settings):
     job = updated(Job(), parse_assignments(DEFAULTS.split()) | parse_assignments(settings))
     job = job.model_copy(update={"model": resolve_model(job.model, 257)})
     room = torch.cuda.mem_get_info(DEVICE)[1] if ON_GPU else psutil.virtual_memory().available
-    return updated(job, {"train.micro_batch": choose_micro_batch(job, 1, DEVICE.type, room)})
+    layout = choose_layout(job, [WorkerSpec("here", DEVICE.type, room)])
+    return updated(job, {"train.micro_batch": layout.micro_batches[0]})
 
 
 if __name__ == "__main__":

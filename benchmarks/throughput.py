@@ -29,7 +29,7 @@ from forge_ray.metrics.worker.peaks import listed_peak
 from forge_ray.models.shape import flops_per_token, resolve_model
 from forge_ray.train.device import keep_freed_memory
 from forge_ray.train.engine import Engine
-from forge_ray.train.memory import choose_micro_batch
+from forge_ray.train.layout import WorkerSpec, choose_layout
 from tests.support.servers import free_port
 
 ON_GPU = torch.cuda.is_available()
@@ -49,9 +49,8 @@ def our_step(name, job, device, tokens, document_tokens):
     job = updated(job, OUR_SETTINGS[name])
     if ON_GPU:
         room = torch.cuda.get_device_properties(device).total_memory
-        job = updated(
-            job, {"train.micro_batch": choose_micro_batch(job, dist.get_world_size(), "cuda", room)}
-        )
+        layout = choose_layout(job, [WorkerSpec("here", "cuda", room)] * dist.get_world_size())
+        job = updated(job, {"train.micro_batch": layout.micro_batches[0]})
     engine = Engine(job, device, n_sources=1)
     engine.initialize()
     documents = None

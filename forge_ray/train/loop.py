@@ -68,6 +68,10 @@ class Trainer:
         )
         if any(is_float32 for *_, is_float32 in workers):
             job = updated(job, {"train.dtype": "float32"})
+        if (
+            job.train.sharding == "hybrid"
+        ):  # it was admitted, so only a node that has lost workers may not fit
+            job = updated(job, {"train.sharding": "auto"})
         self._job: Job = job
         self._layout: Layout = choose_layout(job, [WorkerSpec(*spec) for _, spec, _ in workers])
         own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)

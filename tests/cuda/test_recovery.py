@@ -10,7 +10,7 @@ from forge_ray.cluster.connect import connected
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.models.shape import resolve_model
-from forge_ray.train.admission import staging_bytes
+from forge_ray.train.memory import staging_bytes
 from tests.cuda.survivor import Survivor
 from tests.support.servers import wait_for
 

@@ -88,10 +88,11 @@ def test_flops_match_a_count_by_hand_tied_or_not():
 
 def test_planning_a_built_in_model_imports_no_torch():
     code = (
-        "import sys; from forge_ray.config import Job; from forge_ray.train import memory;"
+        "import sys; from forge_ray.config import Job; from forge_ray.train import layout;"
         "import forge_ray.commands.planning.init_from, forge_ray.train.optimizers.schedule;"
         "from forge_ray.models.shape import resolve_model;"
-        "memory.choose_micro_batch(Job(model=resolve_model(Job().model, 257)), 2, 'cuda', 2**30);"
+        "job = Job(model=resolve_model(Job().model, 257));"
+        "layout.choose_layout(job, [layout.WorkerSpec('node', 'cuda', 2**30)]);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
