@@ -8,7 +8,7 @@ from forge_ray import runs
 from forge_ray.checkpoint.catalog import checkpoints
 from forge_ray.metrics import lines
 from forge_ray.metrics.journal.summary import latest_summary, planned_steps
-from forge_ray.metrics.reports import AGES
+from forge_ray.metrics.reports import AGES, WORK_AT_RISK
 from forge_ray.metrics.trackers.states import overview, overview_lines
 from forge_ray.storage import Folder
 
@@ -93,15 +93,33 @@ def _progress(found: dict[str, Any]) -> Iterator[str]:
         yield lines.metrics_text(metrics, shows_own=found["own_loop"])
     if found["state"] == "running" and (ages := _ages(metrics, found["last_step_time"])):
         yield ages
+    yield from filter(None, (_network(metrics, found["workers"]), lines.network_advice(metrics)))
 
 
 def _ages(metrics: dict[str, Any], last_step_time: float | None) -> str:
     since = max(0, time.time() - last_step_time) if last_step_time else 0
-    return ", ".join(
+    parts = [
         f"newest {what} {lines.duration(metrics[name] + since)} old"
         for what, name in zip(("snapshot", "checkpoint"), AGES, strict=True)
         if metrics.get(name) is not None
-    )
+    ]
+    if (at_risk := metrics.get(WORK_AT_RISK)) is not None:
+        undone = f"{lines.duration(at_risk + since)} of work" if at_risk else "no finished step"
+        parts.append(f"a lost node would undo {undone}")
+    return ", ".join(parts)
+
+
+def _network(metrics: dict[str, Any], workers: list[dict[str, Any]]) -> str:
+    names = ("time/network_sec", "time/network_share", "cluster/sent_gb", "cluster/network_gbit_per_sec")
+    seconds, share, sent, rate = map(metrics.get, names)
+    if seconds and share and sent and rate:
+        return (
+            f"network {seconds:.3f}s a step ({share:.0%}), "
+            f"in which the busiest node sends {lines.size(round(sent * 2**30))} at {lines.gbit(rate)}"
+        )
+    if len({each["node_id"] for each in workers}) > 1 and (rate := metrics.get("host/sent_gbit_per_sec")):
+        return f"the busiest host sends {lines.gbit(rate)}, all of its traffic counted"
+    return ""
 
 
 def _ranks(found: dict[str, Any]) -> Iterator[str]:

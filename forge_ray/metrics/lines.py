@@ -47,6 +47,10 @@ def size(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
+def gbit(rate: float) -> str:
+    return f"{rate:{',.0f' if rate >= 100 else '.3g'}} Gbit/s"
+
+
 def seconds_left(step: int, planned: int | None, metrics: Mapping[str, Any]) -> float | None:
     pace = metrics.get("smoothed/step_time")
     return (planned - step) * pace if planned and pace and step < planned else None
@@ -76,6 +80,19 @@ def step_line(step: int, metrics: Mapping[str, Any], planned: int | None, shows_
     left = seconds_left(step, planned, metrics)
     return f"step {progress}  {metrics_text(metrics, shows_own)}" + (
         f"  ETA {duration(left)}" if left else ""
+    )
+
+
+def network_advice(metrics: Mapping[str, Any]) -> str:
+    """Empty unless the run is bound by its network."""
+    share, rate = metrics.get("smoothed/network_share"), metrics.get("cluster/network_gbit_per_sec")
+    if not (metrics.get("cluster/network_bound") and share):
+        return ""
+    return (
+        f"This run is bound by its network: {share:.0%} of a step goes to exchanging gradients"
+        + (f", at {gbit(rate)}. " if rate else ". ")
+        + "A larger train.global_batch would help, since the traffic is per step. "
+        "So would fewer and larger nodes, or a faster link."
     )
 
 

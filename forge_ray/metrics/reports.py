@@ -13,6 +13,8 @@ Event = dict[str, Any]
 Place = tuple[int, int]
 # Seconds since the state in the newest complete snapshot, and committed checkpoint, was taken.
 AGES = ("cluster/snapshot_age_sec", "cluster/checkpoint_age_sec")
+# Seconds of work that the loss of one node would undo: 0 with replicas, or else the lesser age.
+WORK_AT_RISK = "cluster/work_at_risk_sec"
 
 
 class Worker(NamedTuple):
@@ -55,6 +57,8 @@ class StepReport(NamedTuple):
     is_step: bool = True  # or else a report from outside the loop, which follows `step`
     retracts: int | None = None  # the attempt's earlier steps, of which this was the last, were no steps
     origin: Origin | None = None
+    exchange_sec: float | None = None  # of gradients between replicas, with the wait for the last to begin
+    sent_bytes: int | None = None  # to other replicas
 
 
 class Batch(NamedTuple):

@@ -60,6 +60,8 @@ class StepLog:
             compute_sec=result.compute_sec,
             data_loading_sec=self._data_waits.popleft(),
             checkpoint_sec=self._steps.take_save_seconds() + result.copy_wait_sec,
+            exchange_sec=result.exchange_sec,
+            sent_bytes=result.sent_bytes,
             extra=extra,
         )
         self._started = result.ended

@@ -34,6 +34,27 @@ tests:
           - exp_labels: {run: a, severity: warning}
             exp_annotations: {summary: a waits for rank 0.}
 
+  - name: a run that stays bound by its network is told what would help
+    interval: 1m
+    input_series:
+      - {series: 'ray_forge_smoothed_network_share{run="bound"}', values: 0.6x20}
+      - {series: 'ray_forge_cluster_network_bound{run="bound"}', values: 1x20}
+      - {series: 'ray_forge_cluster_network_gbit_per_sec{run="bound"}', values: 9.4x20}
+      - {series: 'ray_forge_smoothed_network_share{run="brief"}', values: 0.6x5 0.1x15}
+      - {series: 'ray_forge_cluster_network_bound{run="brief"}', values: 1x5 0x15}
+      - {series: 'ray_forge_cluster_network_gbit_per_sec{run="brief"}', values: 90x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: ForgeRayNetworkBound}
+      - eval_time: 16m
+        alertname: ForgeRayNetworkBound
+        exp_alerts:
+          - exp_labels: {run: bound, severity: warning}
+            exp_annotations:
+              summary: bound is bound by its network, which takes 60% of a step.
+              description: >-
+                Gradients travel at 9.4 Gbit/s. A larger train.global_batch would help, since the traffic is per step.
+                So would fewer and larger nodes, or a faster link.
+
   - name: MFU is low when it has fallen, or on a GPU
     interval: 1m
     input_series:

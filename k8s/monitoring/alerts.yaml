@@ -19,6 +19,21 @@ groups:
         annotations:
           summary: "{{ $labels.run }} waits for rank {{ $value }}."
 
+      - alert: ForgeRayNetworkBound
+        # The hub decides, so that the alert, the log and `status` agree.
+        expr: |
+          max by (run) (ray_forge_smoothed_network_share)
+          and max by (run) (ray_forge_cluster_network_bound) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} is bound by its network, which takes {{ $value | humanizePercentage }} of a step."
+          description: >-
+            {{ with printf "max(ray_forge_cluster_network_gbit_per_sec{run=%q})" $labels.run | query -}}
+            Gradients travel at {{ . | first | value | printf "%.3g" }} Gbit/s. {{ end -}}
+            A larger train.global_batch would help, since the traffic is per step.
+            So would fewer and larger nodes, or a faster link.
+
       - alert: ForgeRayLowMfu
         # Far below the run's own usual level, or low for any GPU run.
         expr: |

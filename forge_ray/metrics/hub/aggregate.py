@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from forge_ray.config import Metrics
 from forge_ray.metrics.hub.group import Group
 from forge_ray.metrics.hub.join import Joined
+from forge_ray.metrics.hub.network import Network, Traffic
 from forge_ray.metrics.hub.stragglers import Stragglers
 from forge_ray.metrics.hub.totals import Totals
 from forge_ray.metrics.journal.segments import TYPES, Record
@@ -35,6 +36,7 @@ class Step(NamedTuple):
     loss: float | None
     data_sec: float | None
     checkpoint_sec: float | None
+    traffic: Traffic | None = None
 
 
 class Aggregator:
@@ -43,6 +45,7 @@ class Aggregator:
         self._unlogged: tuple[Joined, Record, Group | None] | None = None
         self._first_step: int | None = None  # of the group
         self._past_before_group: Past | None = None
+        self.network = Network(settings.window)
         self._start_window()
 
     def add(self, joined: Joined, group: Group, restored_step: int | None = None) -> Record:
@@ -99,6 +102,8 @@ class Aggregator:
     def _add_step(self, joined: Joined, group: Group | None) -> Record:
         past, (attempt, number), first = self._past, joined.place, joined.first
         step = _combine(joined)
+        if group:
+            step = step._replace(traffic=self.network.add(joined, step.seconds, group.workers))
         self._window.append(step)
         self._interval.append(step)
         ended = fmean(report.ended for report in joined.reports.values())
@@ -114,6 +119,7 @@ class Aggregator:
             "seconds": step.seconds,
             "data_sec": step.data_sec,
             "checkpoint_sec": step.checkpoint_sec,
+            "network_sec": step.traffic.network_sec if step.traffic else None,
             "kept_sec": kept_sec,
             "train/loss": step.loss,
             "train/grad_norm": first.grad_norm,
@@ -175,6 +181,7 @@ class Aggregator:
             metrics["train/tflops_per_device"] = rate * flops / joined.world_size / 1e12 if flops else None
         if group:
             metrics |= self._stragglers.metrics() | group.take_metrics()
+            metrics |= self.network.metrics([step.traffic for step in interval if step.traffic])
         logged = record | metrics | {"logged": True}
         return _extra(joined) | {name: value for name, value in logged.items() if value is not None}
 

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -26,7 +26,16 @@ from forge_ray.metrics.hub.recover import recover
 from forge_ray.metrics.hub.spikes import OnSpike, Spikes
 from forge_ray.metrics.journal.segments import Journal, Record, metrics_in
 from forge_ray.metrics.journal.summary import latest_summary, planned_steps, write_summary
-from forge_ray.metrics.reports import AGES, Batch, Event, Place, Receipt, make_event, send_interval
+from forge_ray.metrics.reports import (
+    AGES,
+    WORK_AT_RISK,
+    Batch,
+    Event,
+    Place,
+    Receipt,
+    make_event,
+    send_interval,
+)
 from forge_ray.runs import Submission
 
 TICK_SECONDS = 0.1
@@ -201,10 +210,8 @@ class Collector:
         if record is None:
             return
         self._add(record, self._aggregator.is_scheduled(joined))
-        # An alert on these must not wait for the next logged step.
-        ages = {name: value for name in AGES if (value := (first.extra or {}).get(name)) is not None}
-        if ages and not record.get("logged"):
-            self._summary["metrics"] = self._summary["metrics"] | ages
+        if not record.get("logged"):
+            self._refresh_ages(first.extra or {})
         step, loss = record["step"], record.get("train/loss")
         if loss is not None:
             self._spikes.see(attempt, step, loss, record["time"])
@@ -212,6 +219,16 @@ class Collector:
             slower, host = record["cluster/straggler_ratio"] - 1, group.workers[rank].host
             message = f"rank {rank} on {host} computes {slower:.0%} longer than the others"
             self._note(f"straggler-{attempt}-{rank}", "straggler", message, step=step, rank=rank)
+        if advice := lines.network_advice(record):
+            workers, nodes = self._aggregator.network.shape
+            self._note(f"network-{workers}-{nodes}", "network", advice, step=step)
+
+    def _refresh_ages(self, extra: Mapping[str, float]) -> None:
+        """An alert on these must neither wait for the next logged step, nor see one that has ended."""
+        names = (*AGES, WORK_AT_RISK)
+        if ages := {name: extra[name] for name in names if name in extra}:
+            others = {name: value for name, value in self._summary["metrics"].items() if name not in names}
+            self._summary["metrics"] = others | ages
 
     def _add(self, record: Record, is_scheduled: bool = True) -> None:
         self._unwritten.append(record)

@@ -29,6 +29,7 @@ BOOKKEEPING = {
     "seconds": pa.float64(),
     "data_sec": pa.float64(),
     "checkpoint_sec": pa.float64(),
+    "network_sec": pa.float64(),
     "kept_sec": pa.float64(),
     "logged": pa.bool_(),
     "replayed": pa.bool_(),  # an earlier group made this step, and saved its report beside a checkpoint

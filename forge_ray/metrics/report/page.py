@@ -12,9 +12,10 @@ from forge_ray import runs
 from forge_ray.metrics.history import Timeline, timeline
 from forge_ray.metrics.journal import wall_time
 from forge_ray.metrics.journal.segments import BOOKKEEPING, Journal
-from forge_ray.metrics.lines import duration, own_names, short_count
+from forge_ray.metrics.lines import duration, network_advice, own_names, short_count
 from forge_ray.metrics.report import charts
 from forge_ray.metrics.report.charts import Chart, Series, draw
+from forge_ray.metrics.reports import WORK_AT_RISK
 from forge_ray.metrics.trackers.base import run_info
 from forge_ray.storage import Folder
 
@@ -28,6 +29,10 @@ CURVES = (
     "cluster/world_size",
     "gpu/max_reserved_gb",
     "host/rss_gb",
+    "time/network_share",
+    "cluster/sent_gb",
+    "host/sent_gbit_per_sec",
+    WORK_AT_RISK,
 )
 TONES = {
     "fault": "bad",
@@ -37,9 +42,20 @@ TONES = {
     "spike": "warn",
     "skipped_step": "warn",
     "straggler": "warn",
+    "network": "warn",
+    "layout": "change",
     "regroup": "change",
     "restore": "change",
     "checkpoint": "good",
+}
+CAUSE_TONES = {
+    "Training": "main",
+    "Waiting for data": "warn",
+    "Waiting for the network": "network",
+    "Checkpoints": "good",
+    "Steps undone": "undone",
+    "Recovering and regrouping": "bad",
+    "Between submissions": "change",
 }
 MARKED = ("checkpoint", "regroup", "spike", "fault")  # later kinds are drawn on top
 MOST_MARKS = 100  # of each kind
@@ -58,6 +74,7 @@ def render(run: Folder, status: dict[str, Any]) -> str:
     events = [event | {"at": event["time"] - began} for event in sorted(line.events, key=lambda e: e["time"])]
     spent = wall_time.wall_time(line)
     marks = [[each for each in events if each["kind"] == kind and each["at"] >= 0] for kind in MARKED]
+    layouts = [event["message"] for event in events if event["kind"] == "layout"]
     if len(events) > MOST_EVENTS:
         events = [event for event in events if event["kind"] != "checkpoint"]
     pages = jinja2.Environment(
@@ -71,7 +88,10 @@ def render(run: Folder, status: dict[str, Any]) -> str:
         status=status,
         began=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(began)),
         tiles=_tiles(run, line, status, spent),
+        last_layout=layouts[-1] if layouts else "",
+        advice=network_advice(status["metrics"]),
         spent=spent,
+        cause_tones=CAUSE_TONES,
         total=sum(spent.values()),
         charts=[chart for chart in _charts(line, own, began, span) if chart],
         marks=[event for kind in marks for event in kind[-MOST_MARKS:]],
@@ -172,12 +192,20 @@ def _charts(line: Timeline, own: list[str], began: float, span: float) -> list[C
         ),
     ]
     logged, gib = line.is_logged, "{:.3g}".format
+
+    def percent(share: float) -> str:
+        return f"{100 * share:.3g}%"
+
     return [
         draw(Chart("Loss", "every step", *WIDE, span), loss, "{:.4g}".format, from_zero=False),
         *map(own_chart, own),
-        small("MFU", "share of the devices' peak", series("train/mfu", logged), lambda v: f"{100 * v:.3g}%"),
+        small("MFU", "share of the devices' peak", series("train/mfu", logged), percent),
         small("Workers", "", series("cluster/world_size", line.is_step, "area"), "{:.0f}".format),
         small("Throughput", "tokens a second", series("train/tokens_per_sec", logged), short_count),
+        small("Network", "share of a step", series("time/network_share", logged), percent),
+        small("Gradients sent", "GiB a step, busiest node", series("cluster/sent_gb", logged), gib),
+        small("Host traffic", "Gbit/s sent, busiest host", series("host/sent_gbit_per_sec", logged), gib),
+        small("Work at risk", "seconds that a lost node would undo", series(WORK_AT_RISK, logged), gib),
         small("GPU memory", "GiB reserved, worst rank", series("gpu/max_reserved_gb", logged), gib),
         small("Host memory", "GiB not shared, worst rank", series("host/rss_gb", logged), gib),
         small("Gradient norm", "every step", series("train/grad_norm", line.is_step), gib),

@@ -31,6 +31,7 @@ OPTIONAL_NUMBERS = (
     "compute_sec",
     "data_loading_sec",
     "checkpoint_sec",
+    "exchange_sec",
 )
 
 
@@ -79,6 +80,8 @@ class Reporter:
         compute_sec: float | None = None,
         data_loading_sec: float | None = None,
         checkpoint_sec: float | None = None,
+        exchange_sec: float | None = None,
+        sent_bytes: int | None = None,
         extra: Mapping[str, Any] | None = None,
         logged: bool = False,
         total: int | None = None,
@@ -106,6 +109,8 @@ class Reporter:
                 {name: detached(value) for name, value in extra.items()} if extra else None,
                 logged,
                 total,
+                exchange_sec=exchange_sec,
+                sent_bytes=sent_bytes,
             )
         )
 
@@ -241,7 +246,7 @@ def _plain(held: StepReport) -> StepReport | None:
         name: _number(value) for name in OPTIONAL_NUMBERS if (value := getattr(held, name)) is not None
     }
     extra = {printable(str(name)): _number(value) for name, value in (held.extra or {}).items()}
-    numbers |= {"tokens": _count(held.tokens), "total": _count(held.total)}
+    numbers |= {name: _count(getattr(held, name)) for name in ("tokens", "total", "sent_bytes")}
     return held._replace(
         step=step, started=_number(held.started), ended=_number(held.ended), extra=extra or None, **numbers
     )
