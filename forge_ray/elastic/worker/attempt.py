@@ -146,7 +146,8 @@ class Attempt:
         """What the function has passed to Ray Train."""
         self.metrics.report(metrics)
         self._reports_checkpoints |= has_checkpoint
-        if not self.uses_steps:
+        # Where steps were saved, the loop is still to come, and a report before it is no step.
+        if not (self.uses_steps or self.assignment.snapshot or self.assignment.last_save.step):
             started = self.progress.last_step_ended or self.progress.began
             self.progress.finished(self.metrics.last_step, started, time.time())
 
