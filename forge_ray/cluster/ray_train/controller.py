@@ -252,7 +252,7 @@ class ElasticController:
 
 
 class TrainControllerHandle:
-    """The driver's side. Ray restarts the actor if it dies, and repeats every call but `train`."""
+    """The driver's side. Ray restarts the actor if it dies, and repeats all but `train` and `finish`."""
 
     def __init__(self) -> None:
         options = {
@@ -278,7 +278,7 @@ class TrainControllerHandle:
         self._actor.end_group.remote(end)
 
     def finish(self, ending: str | BaseException) -> Future[None]:
-        return self._actor.finish.remote(ending).future()
+        return self._actor.finish.options(max_task_retries=0).remote(ending).future()
 
     def close(self) -> None:
         with contextlib.suppress(RayError):
