@@ -19,12 +19,15 @@ from forge_ray.elastic.status import Machine
 
 POLL_SECONDS = 0.25
 KNOCK_AFTER_SECONDS = HEARTBEAT_SECONDS + 0.1
+# Whether it has given the node up. That lists every node, and is too costly for each late heartbeat.
+ASK_RAY_AFTER_SECONDS = 3.0
 
 
 @dataclass(eq=False)
 class _Watched:
     machine: Machine
     actor: Any
+    heard: float
     knock_at: float
     newest_answer: int = 0
     is_being_knocked: bool = False
@@ -41,9 +44,9 @@ class NodeWatch:
         threading.Thread(target=self._watch_drains, name="drains", daemon=True).start()
 
     def add(self, machine: Machine) -> None:
-        knock_at = self._inbox.now() + KNOCK_AFTER_SECONDS
+        now = self._inbox.now()
         self._nodes[machine.node_id] = node = _Watched(
-            machine, start_snapshot_actor(machine.node_id), knock_at
+            machine, start_snapshot_actor(machine.node_id), now, now + KNOCK_AFTER_SECONDS
         )
         self._listen(node, wait=0)
 
@@ -94,7 +97,8 @@ class NodeWatch:
         number, heard = answer
         if number < node.newest_answer or not self._is_watched(node):
             return None
-        node.newest_answer, node.knock_at = number, self._inbox.now() + KNOCK_AFTER_SECONDS
+        node.newest_answer, node.heard = number, self._inbox.now()
+        node.knock_at = node.heard + KNOCK_AFTER_SECONDS
         return heard
 
     def _knock_at_late_nodes(self) -> None:
@@ -111,7 +115,8 @@ class NodeWatch:
             {each.machine.node_id: (each.machine.address, each.machine.port) for each in late}
         )
         with contextlib.suppress(Exception):  # Ray may be shutting down
-            answers |= dict.fromkeys(answers.keys() - nodes.living().keys(), "refused")
+            if any(since - node.heard > ASK_RAY_AFTER_SECONDS for node in late):
+                answers |= dict.fromkeys(answers.keys() - nodes.living().keys(), "refused")
         for node in late:
             self._inbox.soon(partial(self._on_knock, node, answers[node.machine.node_id], since))
 
