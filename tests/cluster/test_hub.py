@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from forge_ray.cluster import gauges
+from forge_ray.cluster.metrics import gauges
 from forge_ray.commands.status import status
 from forge_ray.metrics.history import events, history
 from forge_ray.metrics.reports import AGES
@@ -32,11 +32,30 @@ class Leaky(Tracker):
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def dashboard_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def cluster(dashboard_port):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_metrics_report_interval_ms", "1000")
-        with LocalCluster(nodes=2) as cluster:
+        with LocalCluster(nodes=2, dashboard_port=dashboard_port) as cluster:
             yield cluster
+
+
+@pytest.fixture
+def train_runs(cluster, dashboard_port):
+    """Ray Train's state API, by the name of the run."""
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
+    def train_runs():
+        url = f"http://127.0.0.1:{dashboard_port}/api/train/v2/runs/v1"
+        request = urllib.request.Request(url, headers=get_auth_headers_if_auth_enabled({}))
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            return {each["name"]: each for each in json.load(reply)["train_runs"]}
+
+    return train_runs
 
 
 @pytest.fixture
@@ -127,7 +146,32 @@ hub.close("finished", 20)
     subprocess.run([sys.executable, "-c", script], env=cluster.env, cwd=CHECKOUT, check=True)
 
 
-def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
+def test_the_state_api_shows_a_failed_function_and_no_credential(cluster, train_runs, tmp_path):
+    script = f"""
+import os, forge_ray, forge_ray.config, ray.train
+
+def train():
+    raise RuntimeError("refused " + os.environ["HF_TOKEN"])
+
+secret = os.environ["MY_TOKEN"]
+settings = dict(worker_runtime_env=dict(env_vars=dict(HF_TOKEN=secret)), storage_path={str(tmp_path)!r})
+forge_ray.ElasticTrainer(
+    train,
+    train_loop_config=dict(token=secret, lr=0.25),
+    run_config=ray.train.RunConfig(name="failing", **settings),
+    metrics=forge_ray.config.Metrics(enable_mlflow=False),
+).fit()
+"""
+    env = cluster.env | {"MY_TOKEN": SECRET}
+    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert "WorkerGroupError" in result.stderr
+    run = train_runs()["failing"]
+    assert run["status"] == "ERRORED" and "refused ***" in run["status_detail"]
+    assert run["run_settings"]["train_loop_config"]["lr"] == 0.25
+    assert SECRET not in json.dumps(run)
+
+
+def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, train_runs, tmp_path):
     (tmp_path / "leaky.py").write_text(SECRET_TRACKER)
     env = cluster.env | {"MY_TRACKER_TOKEN": SECRET, "PYTHONPATH": str(tmp_path)}
     settings = ["train.steps=1000000", "cluster.max_workers=2", "cluster.min_workers=1", "data.seq_len=32"]
@@ -143,6 +187,13 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
                     job.until(lambda expression=expression: query(expression), expression, 60)
         ranks = 'count by (rank) (ray_forge_rank_compute_sec{run="run"})'
         job.until(lambda: len(query(ranks)) == 2, "both ranks are exported")
+        state = 'ray_train_controller_state{ray_train_run_name="run",ray_train_controller_state="RUNNING"}>0'
+        job.until(lambda: query(state), "Ray Train's own series are exported")
+        listed = train_runs()["run"]
+        assert listed["status"] == "RUNNING"
+        assert {each["pid"] for each in workers} in [
+            {each["pid"] for each in attempt["workers"]} for attempt in listed["attempts"]
+        ]
 
         [hub] = cluster.processes("ray::MetricsHub")
         hub.kill()
@@ -167,6 +218,8 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, tmp_path):
     assert len(printed) == len(set(printed)) and printed[-1] == len(steps)
     assert len({event["id"] for event in events(job.run)}) == len(events(job.run))
 
+    assert train_runs()["run"]["status"] == "ABORTED"  # Ray's word for a run that was stopped
+    assert SECRET not in json.dumps(train_runs())
     assert "refused ***" in job.log
     logs = Folder(cluster._cluster.head_node.get_logs_dir_path())
     for folder in (Folder(tmp_path / "runs"), logs):

@@ -11,13 +11,12 @@ import psutil
 class LocalCluster:
     """A head without CPUs, and nodes with room for one worker each."""
 
-    def __init__(self, nodes=0, **node_options):
+    def __init__(self, nodes=0, dashboard_port=None, **node_options):
         from ray.cluster_utils import Cluster
 
         self._options = {"num_cpus": 1, **node_options}
-        self._cluster = Cluster(
-            initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False}
-        )
+        head = {"num_cpus": 0, "include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
+        self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.head_id = self._cluster.head_node.node_id
         self.nodes = {}
         self.resize(nodes)
