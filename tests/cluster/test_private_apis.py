@@ -68,6 +68,7 @@ def test_a_private_function_is_still_there(name, parameters):
         (f"{CONTEXT}.get_all_reported_checkpoints", "self.report_call_index"),
         (f"{CALLBACKS}.datasets:RayDatasetShardProvider.__init__", "self._dataset_manager ="),
         (f"{CALLBACKS}.state_manager:StateManagerCallback.after_controller_start", "create_train_run("),
+        ("ray.train.v2._internal.metrics.base:EnumMetric.record", "self._get_tags(self._current_value)"),
         (f"{C10D}:_process_group_name", "_world.group_count"),
     ],
 )

@@ -16,6 +16,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError
+from ray.train.v2._internal.callbacks.metrics import ControllerMetricsCallback
 from ray.train.v2._internal.callbacks.preemption_callback import PreemptionCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
@@ -27,6 +28,7 @@ from ray.train.v2._internal.execution.controller.controller import (
 )
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 from ray.train.v2._internal.execution.scaling_policy import NoopDecision, ResizeDecision, ScalingPolicy
+from ray.train.v2._internal.metrics.base import EnumMetric
 from ray.train.v2.api.exceptions import ControllerError, WorkerGroupError
 
 from forge_ray.cluster.nodes import on_node, own_id
@@ -188,11 +190,13 @@ class _Follower(TrainController):
             if ending := self._orders.ending:
                 last = states.ShuttingDownState(self._last_state(ending))
                 return TrainControllerLoopIterationResult(self._get_run_attempt_id(), state, last)
+            self._keep_gauges()
             await asyncio.to_thread(self._orders.wait)
         return await super()._step()
 
     async def _poll_workers(self) -> Any:
         group = self._worker_group
+        self._keep_gauges()
         if isinstance(crash := self._orders.ending, BaseException) and not isinstance(crash, ForgeError):
             raise ControllerError(crash)  # of the elastic controller, which will never end this group
         if not group.has_ended:
@@ -203,6 +207,17 @@ class _Follower(TrainController):
                 self._errors, self._error_text = status.errors, status.get_error_string()
             raise GroupEnded(status.get_error_string(), status.errors)
         return status
+
+    def _keep_gauges(self) -> None:
+        """Ray Train sets its gauges only when they change, and Ray drops a series that is not set again."""
+        for callback in self._callbacks:
+            for metric in (
+                callback._metrics.values() if isinstance(callback, ControllerMetricsCallback) else ()
+            ):
+                if not isinstance(metric, EnumMetric):
+                    metric.record(0)  # a running total
+                elif state := metric._current_value:
+                    metric._gauge.set(metric.RECORDED_VALUE, metric._get_tags(state))
 
     def _build_result(self) -> Any:
         """Ray's has only the metrics of a reported checkpoint, and `steps` reports none."""
