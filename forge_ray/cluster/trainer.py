@@ -121,7 +121,7 @@ class ElasticTrainer(TorchTrainer):
             "a list as label_selector, since its workers are alike": isinstance(scaling.label_selector, list),
             "a strict placement_strategy, since its workers come one by one": "STRICT"
             in scaling.placement_strategy,
-            "num_workers=0": not scaling.min_workers,
+            "num_workers with a minimum of 0": not scaling.min_workers,
             f"a {type(self.backend_config).__name__}. Give it a TorchConfig": self.backend_config.backend_cls
             is not TorchConfig().backend_cls,
         }

@@ -140,7 +140,7 @@ def test_steps_names_the_trainer_that_it_needs():
         ({}, {"storage_filesystem": pyarrow.fs.LocalFileSystem()}, "storage_filesystem"),
         ({"placement_strategy": "STRICT_PACK"}, {}, "placement_strategy"),
         ({"label_selector": [{"zone": "a"}]}, {}, "label_selector"),
-        ({"num_workers": 0}, {}, "num_workers=0"),
+        ({"num_workers": (0, 2)}, {}, "minimum of 0"),
         ({}, {"name": "a/b"}, "name"),
     ],
 )
