@@ -1,0 +1,57 @@
+"""A user's training function on two stand-in GPUs."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from forge_ray.storage import Folder
+from tests.support.jobs import RunningJob
+from tests.support.servers import CHECKOUT, running
+
+PROGRAM = """
+import os, runpy, sys
+from pathlib import Path
+import ray.train.torch
+import torch
+import forge_ray
+from forge_ray.config import Cluster, Metrics
+
+job, storage = sys.argv[1:]
+
+def train(config):
+    torch.backends.cudnn.enabled = False  # it has no stand-in
+    Path(storage, f"device-{os.getpid()}").write_text(str(ray.train.torch.get_device()))
+    runpy.run_path(job)["train"](config)
+
+forge_ray.ElasticTrainer(
+    train,
+    train_loop_config={"steps": 10**6},
+    scaling_config=ray.train.ScalingConfig(num_workers=2, use_gpu=True),
+    run_config=ray.train.RunConfig(name="own", storage_path=storage),
+    cluster=Cluster(check_gpus=False),
+    metrics=Metrics(enable_mlflow=False),
+).fit()
+"""
+
+
+@pytest.mark.parametrize("name", ["own_vision", "own_loop"])
+def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tmp_path, name):
+    command = [sys.executable, "-c", PROGRAM, str(CHECKOUT / f"jobs/{name}.py"), str(tmp_path)]
+    env, log = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}, tmp_path / "log"
+
+    def devices(workers):
+        return {(tmp_path / f"device-{worker['pid']}").read_text() for worker in workers}
+
+    with running(command, log, env=env, cwd=CHECKOUT) as process:
+        job = RunningJob(process, Folder(tmp_path / "own"), log)
+        victim, survivor = workers = job.training_on(2, steps=20)
+        assert devices(workers) == {"cuda:0", "cuda:1"}
+        os.kill(victim["pid"], signal.SIGKILL)
+        workers = job.training_on(2, without=[victim["pid"]])
+        assert survivor["pid"] in [worker["pid"] for worker in workers]
+        assert devices(workers) == {"cuda:0", "cuda:1"}
+        (regroup,) = job.events("regroup")
+        print(regroup, job.log)
+        assert "snapshot" in regroup["message"]

@@ -1,0 +1,152 @@
+"""Replicas over NCCL, on two nodes with one GPU each and with two."""
+
+import pytest
+
+from tests.cuda.survivor import GATHERS, REMOTE_ERROR, SENDS, workers_on_two_gpus
+from tests.support.servers import wait_for
+
+ONE_EACH, TWO_EACH = "a0 b0", "a0 a1 b0 b1"
+ROWS = 32
+STATE_BYTES_PER_PARAMETER = 12
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    settings = f"train.global_batch={ROWS} train.micro_batch=16"
+    with workers_on_two_gpus(TWO_EACH, tmp_path_factory.mktemp("runs"), settings) as workers:
+        yield workers
+
+
+@pytest.fixture
+def workers(started):
+    started.start_over()
+    yield started
+    started.disband(lost=range(4))
+
+
+def train(workers, names, steps=3):
+    workers.join(names)
+    return workers.steps(steps)
+
+
+def engines_built(worker):
+    return worker.ask(lambda worker: worker.engines)
+
+
+def rows_computed(workers, step):
+    return sorted(row for each in workers for row in each.ask(lambda worker: worker.rows[step]))
+
+
+@pytest.mark.parametrize(("names", "micro_batch"), [(ONE_EACH, 16), (ONE_EACH, 1), (TWO_EACH, 8)])
+def test_a_step_waits_once_and_sends_what_an_all_reduce_would(workers, names, micro_batch):
+    workers.start_over(f"train.micro_batch={micro_batch}")
+    assert train(workers, names, steps=4).replicas == 2
+    shards = len(workers.group) // 2
+    all_reduce = 2 * workers.parameters / shards  # between two, each sends its gradients once, in bf16
+    for worker in workers.group:
+        (step,) = set(worker.each_step())
+        within_node = step.nccl_bytes if shards > 1 else 0
+        assert 0.99 * all_reduce < step.sent_bytes + step.nccl_bytes - within_node < 1.1 * all_reduce
+        assert (step.syncs, step.comms_made) == (1, 0)
+        assert worker.read("comms_open") == 2
+
+
+def test_only_a_share_of_a_checkpoint_is_pinned(workers):
+    train(workers, ONE_EACH)
+    share = STATE_BYTES_PER_PARAMETER * workers.parameters / 2
+    wait_for(lambda: workers["a0"].read("pinned_bytes") >= share, "the checkpoint's buffer")
+    workers.steps(6)
+    assert workers["a0"].read("pinned_bytes") < 1.02 * share + 2**21
+
+
+@pytest.mark.parametrize(
+    ("names", "queue_room", "by_nccl"),
+    [*((ONE_EACH, room, False) for room in (0, 3, 1024)), (ONE_EACH, 1024, True), (TWO_EACH, 3, False)],
+)
+def test_after_a_peer_lost_in_the_exchange_the_survivors_finish_the_step(workers, names, queue_room, by_nccl):
+    train(workers, names)
+    survivors = [each for each in workers.group if each.node == "a"]
+    lost, first = range(len(survivors), len(workers.group)), survivors[0]
+    first.set(queue_room=queue_room, dead_in=SENDS, peer_dead=1)
+    first.blocks()
+    step, comms = first.status().step + 1, first.read("comms_made")
+    if by_nccl:
+        first.set(async_error=REMOTE_ERROR)
+        assert workers.leaves(first).from_peer
+    else:
+        workers.abort(lost, survivors)
+        assert workers.leaves(first) == "aborted"
+    workers.disband(lost)
+    assert rows_computed(survivors, step) == list(range(ROWS // 2))
+
+    status = train(workers, " ".join(names.split()[: len(survivors)]))
+    assert status.restored == (step - 1, "replica")
+    assert rows_computed(survivors, step) == list(range(ROWS))
+    assert (engines_built(first), first.read("comms_made")) == (1, comms)
+
+
+@pytest.mark.parametrize("switch", ["init_hangs", "first_send_hangs"])
+def test_a_newcomer_lost_while_nccl_connects_costs_the_replica_nothing(workers, switch):
+    train(workers, ONE_EACH)
+    workers.disband()
+    (held,) = (survivor := workers["a0"]).status().held
+    survivor.set(**{switch: 1})
+    workers.join("a0 b1")
+    survivor.blocks()
+    workers.abort([1], [survivor])
+    assert workers.leaves(survivor) == "aborted"
+    workers.disband([1])
+    assert train(workers, "a0 b1").restored == (held.version.step, "replica")
+    assert engines_built(survivor) == 1
+
+
+@pytest.mark.parametrize("names", ["a0 b1", "a0 b0 b1"])
+def test_a_newcomer_copies_its_shard_from_a_peer(workers, names):
+    train(workers, ONE_EACH)
+    workers.disband()
+    (held,), newcomer = workers["a0"].status().held, workers["b1"]
+    surplus = newcomer.read("received_bytes") - newcomer.read("sent_bytes")
+    train(workers, names)
+    assert newcomer.status().restored == (held.version.step, "replica")
+    shard = STATE_BYTES_PER_PARAMETER * workers.parameters / names.count("b")
+    workers.disband()
+    copied = newcomer.read("received_bytes") - newcomer.read("sent_bytes") - surplus
+    assert copied == pytest.approx(shard, rel=0.01)
+    assert engines_built(workers["a0"]) == 1
+
+
+@pytest.mark.parametrize("abort_waits", [0, 1])
+def test_a_rank_lost_within_a_replica_costs_only_that_replica_its_model(workers, abort_waits):
+    train(workers, TWO_EACH)
+    (survivor := workers["a0"]).set(queue_room=20, abort_waits=abort_waits, dead_in=GATHERS, peer_dead=1)
+    survivor.blocks()
+    step = survivor.status().step
+    workers.abort([1], [survivor])
+    assert workers.leaves(survivor) == "aborted"
+    workers.disband([1])
+    assert train(workers, "a0 b0 b1").restored == (step, "replica")
+    assert [engines_built(each) for each in workers.group] == [2, 1, 1]
+
+
+def test_a_rank_can_be_freed_from_its_lost_neighbour_after_it_has_begun_to_leave(workers):
+    """Its kernels are only queued when it hears of another loss, so nothing has made it wait for them."""
+    train(workers, TWO_EACH)
+    workers.disband()
+    (survivor := workers["a0"]).set(queue_room=10**9, first_send_hangs=1, dead_in=GATHERS, peer_dead=1)
+    workers.join(TWO_EACH)
+    survivor.blocks()
+    survivor.ask(lambda worker: worker.abort(worker.status(0).attempt, frozenset([2, 3])))
+    wait_for(lambda: survivor.read("blocked") == 2 or survivor.status().outcome, "it to wait for its GPU")
+    workers.abort([1, 2, 3], [survivor])
+    assert workers.leaves(survivor) == "aborted"
+    assert not survivor.read("stuck")
+
+
+def test_memory_is_level_over_regroups(workers):
+    held = []
+    for names in [ONE_EACH, "a0 b1", TWO_EACH, "a0 a1 b0"] * 4:
+        train(workers, names, steps=2)
+        workers.disband()
+        held.append((*workers["a0"].held_mib(), workers["a0"].read("comms_open")))
+    print("MiB held between groups, on the device and pinned, and communicators:", held)
+    assert held[4:8] == held[8:12] == held[12:]
