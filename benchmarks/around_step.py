@@ -145,7 +145,7 @@ def regroup(job):
     def kill(group):
         other.kill()
         times["killed"] = time.perf_counter()
-        group.abort()  # as the supervisor does when Ray reports the death
+        group.abort()  # as the controller does when Ray reports the death
 
     def until_killed():
         with contextlib.closing(Rank(job, store.port, 0, 2)) as rank:
@@ -224,6 +224,6 @@ if __name__ == "__main__":
     chosen = [parts[each] for each in sys.argv[1:] if "=" not in each] or parts.values()
     the_job = make_job([each for each in sys.argv[1:] if "=" in each])
     print(f"{the_job.model.preset} on {DEVICE}, micro-batch {the_job.train.micro_batch}")
-    in_new_thread(warm_up, the_job, DEVICE)
+    in_new_thread(warm_up, the_job, DEVICE, [the_job.train.micro_batch])
     for part in chosen:
         in_new_thread(part, the_job)

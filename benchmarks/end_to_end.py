@@ -49,7 +49,7 @@ def serve_bare_engine(settings, pipe):
 
     plan, device = make_plan(job_from_arguments(settings)), torch.device("cpu")
     torch.set_num_threads(int(plan.job.cluster.cpus_per_worker))
-    warm_up(plan.job, device)
+    warm_up(plan.job, device, [8])
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     engine = Engine(plan.job, device, 1)
     engine.initialize()

@@ -1,6 +1,7 @@
 """Real worker actors that run our trainer, with the test in the place of the controller and of Ray Train."""
 
 import contextlib
+import itertools
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -43,7 +44,8 @@ HEALTHY = {"queue_room": 1024} | dict.fromkeys(
 )
 SETTINGS = """
     model.preset=llama-135m model.n_layers=2 data.seq_len=2048 train.steps=100000000 train.global_batch=8
-    train.micro_batch=4 train.dtype=bfloat16 train.reshard=true train.compile=false metrics.enable_mlflow=false
+    train.micro_batch=4 train.dtype=bfloat16 train.reshard=true train.compile=false
+    metrics.enable_mlflow=false
 """
 
 
@@ -108,7 +110,7 @@ class Worker:
     def each_step(self):
         """What it has counted in the steps of this group after the first."""
         counts = self.ask(lambda worker: list(worker.counts))
-        pairs = zip(counts[1:], counts[2:], strict=False)
+        pairs = itertools.pairwise(counts[1:])
         return [Counts(*(b - a for a, b in zip(*pair, strict=True))) for pair in pairs]
 
     def held_mib(self):

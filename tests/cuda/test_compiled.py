@@ -18,7 +18,7 @@ SMALL = "llama-34m model.n_layers=1 train.micro_batch=8 cluster.max_workers=2 tr
 def test_after_the_warm_up_other_numbers_of_rows_and_documents_compile_nothing(settings):
     job, device = job_named(f"{SMALL} {settings}"), torch.device("cuda", 0)
     torch.compiler.reset()
-    warm_up(job, device)
+    warm_up(job, device, [8])
     graphs = counters["stats"]["unique_graphs"]
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
     try:

@@ -127,7 +127,7 @@ def watched_steps(job):
 def test_a_step_neither_waits_nor_compiles_and_fits_its_estimate():
     model = {"preset": "llama-1b", "dim": None, "ffn_dim": None, "n_layers": 2, "vocab_size": 128_256}
     job = small_job(model=model, data={"seq_len": 2048}, train=TUNED | {"global_batch": 5})
-    on_ranks(1, warm_up, job, torch.device("cuda", 0), backend=None)
+    on_ranks(1, warm_up, job, torch.device("cuda", 0), [3], backend=None)
     times, peak, new_graphs = on_gpus(1, watched_steps, job)
     assert times == sorted(times)
     assert new_graphs == 0
