@@ -69,6 +69,15 @@ def test_an_nccl_error_needs_no_word_from_the_controller(workers, survivor):
     assert "NCCL" in failure.summary
 
 
+def test_a_step_that_an_nccl_error_has_garbled_does_not_count(workers, survivor):
+    """All of it is queued, so no later call to NCCL fails, and its results would be reported and saved."""
+    stick_behind_a_dead_peer(workers, 10**9)
+    step = survivor.status().step
+    survivor.set(async_error=REMOTE_ERROR)
+    assert workers.leaves(survivor).from_peer
+    assert survivor.status().step == step
+
+
 def test_a_worker_answers_during_a_slow_abort(workers, survivor):
     stick_behind_a_dead_peer(workers, 50, abort_hangs=1)
     workers.abort([1], [survivor])

@@ -130,13 +130,11 @@ def test_a_rank_lost_within_a_replica_costs_only_that_replica_its_model(workers,
 
 def test_a_rank_can_be_freed_from_its_lost_neighbour_after_it_has_begun_to_leave(workers):
     """Its kernels are only queued when it hears of another loss, so nothing has made it wait for them."""
-    train(workers, TWO_EACH)
-    workers.disband()
     (survivor := workers["a0"]).set(queue_room=10**9, first_send_hangs=1, dead_in=GATHERS, peer_dead=1)
     workers.join(TWO_EACH)
     survivor.blocks()
-    survivor.ask(lambda worker: worker.abort(worker.status(0).attempt, frozenset([2, 3])))
-    wait_for(lambda: survivor.read("blocked") == 2 or survivor.status().outcome, "it to wait for its GPU")
+    workers.abort([2, 3], [survivor])
+    wait_for(lambda: survivor.read("blocked") == 2, "it to wait for its GPU")
     workers.abort([1, 2, 3], [survivor])
     assert workers.leaves(survivor) == "aborted"
     assert not survivor.read("stuck")
@@ -150,3 +148,14 @@ def test_memory_is_level_over_regroups(workers):
         held.append((*workers["a0"].held_mib(), workers["a0"].read("comms_open")))
     print("MiB held between groups, on the device and pinned, and communicators:", held)
     assert held[4:8] == held[8:12] == held[12:]
+
+
+def test_no_replica_commits_a_step_that_an_nccl_error_within_one_has_garbled(workers):
+    train(workers, TWO_EACH)
+    (broken := workers["a0"]).set(queue_room=10**9, dead_in=GATHERS, peer_dead=1)
+    broken.blocks()
+    step = broken.status().step
+    broken.set(async_error=REMOTE_ERROR)
+    assert workers.leaves(broken).from_peer
+    workers.disband()
+    assert {held.version.step for name in TWO_EACH.split() for held in workers[name].status().held} == {step}
