@@ -206,6 +206,10 @@ class Attempt:
         _forget_earlier_groups()
         self.cleanup.callback(self.group.leave)
         if self.context.makes_replicas:
+            replica = self.context.replica
+            if replica.has_network_error:  # of an earlier attempt
+                replica.leave_group()
+            self.group.has_error_beside = lambda: replica.has_network_error
             self.control = self.group.meet(given.rank, given.world_size)
             return
         self.control = self.group.join(given.rank, given.world_size)

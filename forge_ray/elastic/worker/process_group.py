@@ -69,6 +69,7 @@ class ProcessGroup:
         self._timeout = REPLICA_RENDEZVOUS if name == "replica" else RENDEZVOUS
         self.aborted = threading.Event()
         self.has_network_error = False  # so this rank aborted by itself
+        self.has_error_beside: Callable[[], bool] = lambda: False  # in a group whose results this one uses
         self._is_default = False
         self._place = (0, 1)
         self._links: Any = None
@@ -127,7 +128,7 @@ class ProcessGroup:
 
     def check(self) -> None:
         """An aborted collective may return garbage, so nothing computed since may be kept."""
-        if self.aborted.is_set():
+        if self.aborted.is_set() or self.has_error_beside():
             raise Aborted
 
     def collectives_entered(self) -> int:
