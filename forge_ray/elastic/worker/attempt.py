@@ -124,6 +124,9 @@ class Attempt:
 
     def close(self) -> None:
         """Call once nothing holds the function's traceback, and through it the model."""
+        if self._replicas and self.context.device.type == "cuda":
+            # The replica's kernels may wait for a lost rank. Here an abort can still free them.
+            torch.cuda.synchronize(self.context.device)
         global _current
         _current = self._saves = self._replicas = None
         self._on_return = lambda: None
