@@ -178,7 +178,7 @@ class ProcessGroup:
         self.abortably(make_communicator)
         threading.Thread(target=self._watch, args=(nccl,), name="nccl-errors", daemon=True).start()
 
-    def abortably(self, connect: Callable[[], T]) -> T:
+    def abortably(self, connect: Callable[[], T], *, has_deadline: bool = True) -> T:
         """Nothing interrupts a connection attempt, so it gets a thread that an abort can leave behind."""
         self.check()
         result: Future[T] = Future()
@@ -193,7 +193,7 @@ class ProcessGroup:
         deadline = time.monotonic() + CONNECT_SECONDS
         while not wait([result], POLL_SECONDS).done:
             self.check()
-            if time.monotonic() > deadline:
+            if has_deadline and time.monotonic() > deadline:
                 raise ConnectionError(f"NCCL did not connect within {CONNECT_SECONDS} s")
         self.check()
         return result.result()
@@ -253,10 +253,9 @@ class Links:
         self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
         routes = {(True, rank) for rank, _ in sends} | {(False, rank) for rank, _ in receives}
         with self._as_link_error():
-            if (
-                self._device.type == "cuda" and not routes <= self._connected
-            ):  # NCCL connects at the first use
-                self._group.abortably(partial(self._transfer, sends, receives))
+            if self._device.type == "cuda" and not routes <= self._connected:
+                # NCCL connects at the first use, once the peer is there, and its step may take any time.
+                self._group.abortably(partial(self._transfer, sends, receives), has_deadline=False)
                 self._connected |= routes
             else:
                 self._transfer(sends, receives)
