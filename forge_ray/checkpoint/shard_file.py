@@ -71,8 +71,8 @@ class ShardFile:
             for piece in range(start - start % PIECE_BYTES, end, PIECE_BYTES):
                 first, last = max(start, piece), min(end, piece + PIECE_BYTES)
                 buffer[first:last].copy_(live[first - start : last - start], non_blocking=True)
-        if any(shard.local.is_cuda for shard in self._shards.values()):
-            torch.cuda.current_stream().synchronize()
+        for gpu in {shard.local.device for shard in self._shards.values() if shard.local.is_cuda}:
+            torch.cuda.current_stream(gpu).synchronize()
 
     def seal(self) -> tuple[np.ndarray, Receipt]:
         """The captured file, valid until the next capture."""
