@@ -21,7 +21,7 @@ from forge_ray.config import Cluster, Metrics
 job, storage = sys.argv[1:]
 
 def train(config):
-    torch.backends.cudnn.enabled = False  # it has no stand-in
+    torch._C._set_cudnn_enabled(False)  # it has no stand-in
     Path(storage, f"device-{os.getpid()}").write_text(str(ray.train.torch.get_device()))
     runpy.run_path(job)["train"](config)
 
