@@ -124,6 +124,9 @@ class Attempt:
 
     def close(self) -> None:
         """Call once nothing holds the function's traceback, and through it the model."""
+        if self._replicas and self.context.device.type == "cuda":
+            # The replica's kernels may wait for a lost rank. Here an abort can still free them.
+            torch.cuda.synchronize(self.context.device)
         global _current
         _current = self._saves = self._replicas = None
         self._on_return = lambda: None
@@ -206,6 +209,10 @@ class Attempt:
         _forget_earlier_groups()
         self.cleanup.callback(self.group.leave)
         if self.context.makes_replicas:
+            replica = self.context.replica
+            if replica.has_network_error:  # of an earlier attempt
+                replica.leave_group()
+            self.group.has_error_beside = lambda: replica.has_network_error
             self.control = self.group.meet(given.rank, given.world_size)
             return
         self.control = self.group.join(given.rank, given.world_size)
