@@ -79,6 +79,9 @@ class Trainer:
         )
         assert isinstance(replicas.model, Engine)
         self._engine = engine = replicas.model
+        if not replicas.is_current:  # at once: the next group would take them for those of the new state
+            engine.drop_gradients()
+            engine.owe_evaluation(None)
         attempt.reporter(flops_per_token=flops_per_token, dtype=engine.dtype)
         self._steps = steps = Steps(
             job.train.steps, engine, overlaps=job.checkpoint.overlap, replicas=replicas
@@ -101,7 +104,7 @@ class Trainer:
                 job.profiling, context.submission.run, self._rank, partial(context.event, "notice")
             )
         )
-        if attempt.control.on_any_rank(self._replicas.is_current and self._engine.unevaluated == first):
+        if attempt.control.on_any_rank(self._engine.unevaluated == first):
             attempt.reporter().outside_loop(first, self._evaluate())
         log = StepLog(job, self._stream, attempt, steps, started=time.time() - seconds_spent)
         in_flight: list[PendingStep] = []
@@ -142,7 +145,7 @@ class Trainer:
     def _take_over(self, step: int) -> tuple[list[int], float]:
         """The rows of the step in flight that no survivor has gradients of, and the time that it has had."""
         engine, replicas, control = self._engine, self._replicas, self._attempt.control
-        done = engine.unfinished if replicas.is_current and engine.unfinished.step == step else None
+        done = engine.unfinished if engine.unfinished.step == step else None
         offers = {
             rank: (rows, seconds)
             for rank, rows, seconds in control.gather((self._rank, done and done.rows, done and done.seconds))

@@ -19,9 +19,10 @@ from forge_ray.elastic.status import Phase, Status
 from forge_ray.elastic.worker.assignment import RankAssignment
 from forge_ray.elastic.worker.control import Control
 from forge_ray.elastic.worker.gpu_check import check_gpus
+from forge_ray.elastic.worker.kept_replica import KeptReplica
 from forge_ray.elastic.worker.process_group import ProcessGroup
 from forge_ray.elastic.worker.progress import Progress
-from forge_ray.elastic.worker.replicas import KeptReplica, Replicas
+from forge_ray.elastic.worker.replicas import Replicas
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.reported import ReportedMetrics
 from forge_ray.metrics.worker.reporter import Reporter
@@ -125,9 +126,10 @@ class Attempt:
     def close(self) -> None:
         """Call once nothing holds the function's traceback, and through it the model."""
         global _current
-        _current = self._saves = self._replicas = None
+        _current = self._saves = None
         self._on_return = lambda: None
         self.cleanup.close()
+        self._replicas = None  # only now, so that an abort can free a rank that waits in closing them
         gc.collect()  # FSDP's and DDP's hooks form cycles
         if self.context.device.type == "cuda":
             torch.cuda.empty_cache()

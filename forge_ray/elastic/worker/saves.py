@@ -1,8 +1,9 @@
 """How ranks agree to take a snapshot, to save a checkpoint and to leave."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forge_ray.checkpoint.catalog import LastSave
@@ -11,7 +12,7 @@ from forge_ray.checkpoint.durable import DurableSaver
 from forge_ray.checkpoint.restore import Restored
 from forge_ray.checkpoint.snapshot_store import STORE_SHARE, placement
 from forge_ray.checkpoint.snapshots import SnapshotSaver
-from forge_ray.checkpoint.state import State, largest_shard_bytes
+from forge_ray.checkpoint.state import Shard, State, largest_shard_bytes, shard_rows
 from forge_ray.elastic.worker.attempt import Attempt
 from forge_ray.elastic.worker.replicas import Replicas
 
@@ -50,7 +51,7 @@ class Saves:
         self._timeout, first = context.job.cluster.wait_seconds, state()
         self._state, writes = state, given.rank < first.count
         if replicas and self._is_replicated:
-            first, writes = replicas.checkpoint_share(first)
+            first, writes = _checkpoint_share(first, replicas.layout, replicas.own)
             self._state = lambda: first
         self._copier = Copier(context.device, overlaps=overlaps)
         attempt.cleanup.callback(self._copier.close)
@@ -211,3 +212,23 @@ class Saves:
     def _unjournaled(self) -> bytes:
         reporter = self._attempt.reporter()
         return b"" if reporter.flush(JOURNAL_SECONDS) else reporter.unstored()
+
+
+def _checkpoint_share(state: State, replicas: Sequence[range], own: range) -> tuple[State, bool]:
+    """This rank's shard of a checkpoint, and whether it is its turn to write that.
+
+    The replicas that are sharded like the first take turns. Unsharded ones each write a part of the rows.
+    """
+    shards = len(replicas[0])
+    alike = [ranks for ranks in replicas if len(ranks) == shards]
+    if own not in alike:
+        return replace(state, index=0, count=shards if shards > 1 else len(alike)), False
+    turn = alike.index(own)
+    if shards > 1:
+        return state, state.index % len(alike) == turn
+
+    def part(whole: Shard) -> Shard:
+        rows = shard_rows(whole.shape[0], turn, len(alike)) if whole.shape else None
+        return whole if rows is None else Shard(whole.local[rows.start : rows.stop], whole.shape)
+
+    return State({name: part(each) for name, each in state.tensors.items()}, turn, len(alike)), True
