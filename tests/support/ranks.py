@@ -86,12 +86,16 @@ def on_ranks(processes, function, *args, backend="gloo", **kwargs):
     return [result for result, _ in answers]
 
 
-@cache
-def _process(index):
+def start_process(function, *args):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # torch is imported once for all of them
-    ours, theirs = context.Pipe()
-    context.Process(target=_serve, args=(theirs,), daemon=True).start()
+    context.Process(target=function, args=args, daemon=True).start()
+
+
+@cache
+def _process(index):
+    ours, theirs = multiprocessing.Pipe()
+    start_process(_serve, theirs)
     return ours
 
 

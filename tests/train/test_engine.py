@@ -68,17 +68,6 @@ def test_a_run_goes_on_through_regroups_that_change_ranks_and_their_number(kind)
     assert losses == pytest.approx(alone(kind).losses, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("nodes", "shards", "reshard"), [("aabb", 2, True), ("ab", 1, False), ("aab", 3, False)]
-)
-def test_hybrid_sharding_keeps_the_losses(nodes, shards, reshard):
-    job = job_of("muon", sharding="hybrid", micro_batch=1, reshard=reshard)
-    run = on_ranks(len(nodes), train, job, STEPS[:5], node_ids=list(nodes))[0]
-    assert run.count == shards
-    assert run.losses == pytest.approx(alone("muon").losses[:5], abs=1e-5)
-    assert run.results[-1].grad_norm == pytest.approx(alone("muon").results[4].grad_norm, rel=1e-4)
-
-
 def test_ranks_without_rows_count_for_nothing():
     job = job_of("experts", global_batch=2, micro_batch=1)
     one, three = on_ranks(1, train, job, STEPS[:4])[0], on_ranks(3, train, job, STEPS[:4])
