@@ -13,7 +13,7 @@ from forge_ray.data.batch import IGNORE
 from forge_ray.models import moe
 from forge_ray.models.build import fill_initial
 from forge_ray.profiling.timer import Stopwatch
-from forge_ray.train import layout
+from forge_ray.train import memory
 from forge_ray.train.layout import accumulation_steps, fewest_rows
 from forge_ray.train.loss import LossModule
 from forge_ray.train.optimizers.muon import Muon
@@ -47,7 +47,7 @@ def test_the_schedules_have_their_shapes():
 
 
 def test_the_chunked_loss_has_the_gradients_of_the_plain_one(monkeypatch):
-    monkeypatch.setitem(layout.LOGITS_PER_CHUNK, "cpu", 1)
+    monkeypatch.setitem(memory.LOGITS_PER_CHUNK, "cpu", 1)
     job = small_job(model={"n_experts": 4, "tie_embeddings": True}, train={"z_loss": 0.1})
     network = whole(job.model, lambda targets: fill_initial(job.model, 0, targets))
     inputs, targets = torch.randint(257, (2, 3, 200), generator=torch.manual_seed(0))
