@@ -122,6 +122,13 @@ class Controller:
             case m.Requested("regroup"):
                 self._must_regroup = group is not None
 
+    def _wanted(self, group: Group | None) -> list[Worker]:
+        suspect = self._failures.suspect
+        wanted = self._members.wanted(group.ranked if group else (), suspect)
+        if suspect and self._failures.is_on_last_try:
+            return [each for each in wanted if each.machine.device != suspect.device]
+        return wanted
+
     # While there is a group.
 
     def _watch(self, group: Group) -> None:
@@ -129,7 +136,7 @@ class Controller:
         self._follow_progress(group)
         self._members.release(*group.lose_frozen())
         if not group.is_over:
-            wanted = self._members.wanted(group.ranked, self._failures.suspect)
+            wanted = self._wanted(group)
             self._look_after_members(group, wanted)
             self._look_into_stall(group, wanted)
             self._consider_leaving(group, wanted)
@@ -275,8 +282,14 @@ class Controller:
         link = self._links.broken_among(group.nodes)
         story = describe_failure(group, departed, link)
         usable = [worker.machine for worker in self._members.usable()]
+        unproven = {node.id for node in group.nodes if self._liveness.store_is_silent(node)}
         verdict = self._failures.judge(
-            group, story, departed, has_broken_link=link is not None, usable=usable, now=self._liveness.now
+            group,
+            story,
+            departed | unproven,
+            has_broken_link=link is not None,
+            usable=usable,
+            now=self._liveness.now,
         )
         if not any(failure.final for failure in group.failures.values()):
             self._log.fault(group, story)
@@ -289,7 +302,7 @@ class Controller:
 
     def _form(self) -> None:
         last, members, recovery = self._last, self._members, self._recovery
-        wanted = members.wanted(last.ranked if last else (), self._failures.suspect)
+        wanted = self._wanted(last)
         workers = self._scale_up.pick_group(wanted)
         if workers and recovery.prepare_start(workers, last):
             return self._start(workers)
@@ -324,6 +337,8 @@ class Controller:
         waited, limit = self._liveness.now - self._idle_since, settings.wait_seconds
         self._recovery.save()
         if have < settings.min_workers:
+            if end := self._failures.lacking_workers(self._liveness.now):
+                self._end_with(end)
             self._log.waiting(have, waited)
             if not self._recovery.unsaved():
                 self._members.hold_too_few(wanted, self._idle_since)

@@ -1,5 +1,6 @@
 """The failure policy: what a broken attempt means, who is to blame, and when to stop trying."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from forge_ray.errors import ForgeError
 
 # Crashes and hangs have more innocent causes than exceptions do.
 CRASHES_ALLOWED = 5
+# A device can spend the retries sooner than Ray starts a worker elsewhere, so the last try waits for one.
+SPARE_SECONDS = 15.0
 
 
 class KeepsFailing(ForgeError):
@@ -35,6 +38,7 @@ class RetryBudget:
     crashes: int = 0
     blamed: set[str] = field(default_factory=set)  # devices
     lone_crashes: Counter[str] = field(default_factory=Counter)  # by device, with no peer to compare it to
+    spent: float = math.inf  # when. One last try may follow, without the suspect.
 
 
 class FailurePolicy:
@@ -46,6 +50,15 @@ class FailurePolicy:
     @property
     def keeps_crashing(self) -> bool:
         return self._budget is not None and self._budget.crashes > 1
+
+    @property
+    def is_on_last_try(self) -> bool:
+        return self._budget is not None and self._budget.spent < math.inf
+
+    def lacking_workers(self, now: float) -> KeepsFailing | None:
+        """The run's end, if the last try has waited long enough for them."""
+        budget = self._budget
+        return _keeps_failing(budget) if budget and now - budget.spent > SPARE_SECONDS else None
 
     def note_progress(self, group: Group) -> list[tuple[Machine, str]]:
         """Who is to blame, now that the run has got past its trouble."""
@@ -85,36 +98,42 @@ class FailurePolicy:
         if cause and not cause.from_peer:
             budget = self._open_budget(group, f"{story}\n{cause.traceback.rstrip()}", now)
             budget.errors += 1
-            return self._spend([], None if rank is None else machines[rank], usable)
+            return self._spend([], None if rank is None else machines[rank], usable, now)
         if has_outside_cause:
             return Verdict([])
         budget = self._open_budget(group, story, now)
         budget.crashes += 1
         culprit = machines[min(crashed)] if crashed else None
         if not culprit or any(machines[rank].device != culprit.device for rank in crashed):
-            return self._spend([], culprit, usable)
+            return self._spend([], culprit, usable, now)
         if len(crashed) < len(machines):
             budget.blamed.add(culprit.device)
-            return self._spend([(culprit, crashed[min(crashed)])], culprit, usable)
+            return self._spend([(culprit, crashed[min(crashed)])], culprit, usable, now)
         budget.lone_crashes[culprit.device] += 1
         if budget.lone_crashes[culprit.device] >= STRIKES:  # in time for another device to be asked for
             self.suspect = self.suspect or culprit
-        return self._spend([], culprit, usable)
+        return self._spend([], culprit, usable, now)
 
     def _open_budget(self, group: Group, cause: str, now: float) -> RetryBudget:
         self._budget = self._budget or RetryBudget(group.step + 1, cause, now)
         return self._budget
 
     def _spend(
-        self, blamed: list[tuple[Machine, str]], culprit: Machine | None, usable: list[Machine]
+        self, blamed: list[tuple[Machine, str]], culprit: Machine | None, usable: list[Machine], now: float
     ) -> Verdict:
         budget, allowed = self._budget, self._settings.errors_allowed
         assert budget
         if budget.errors <= allowed and budget.crashes <= max(CRASHES_ALLOWED, allowed):
             return Verdict(blamed)
-        others = [each for each in usable if culprit and each.device != culprit.device]
-        if not self.suspect and len(others) >= self._settings.min_workers:
-            self.suspect = culprit
-            return Verdict(blamed, is_new_suspect=True)
-        message = f"The run keeps failing at one point. The first cause: {budget.first_cause}"
-        return Verdict(blamed, KeepsFailing(message))
+        culprit = culprit or self.suspect
+        if self.is_on_last_try or not culprit or culprit.device != (self.suspect or culprit).device:
+            return Verdict(blamed, _keeps_failing(budget))
+        others = sum(each.device != culprit.device for each in usable)
+        if budget.errors > allowed and others < self._settings.min_workers:  # a bug is told at once
+            return Verdict(blamed, _keeps_failing(budget))
+        self.suspect, budget.spent = culprit, now
+        return Verdict(blamed, is_new_suspect=True)
+
+
+def _keeps_failing(budget: RetryBudget) -> KeepsFailing:
+    return KeepsFailing(f"The run keeps failing at one point. The first cause: {budget.first_cause}")

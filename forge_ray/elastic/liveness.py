@@ -81,8 +81,7 @@ class Liveness:
         self.now = now
 
     def add_worker(self, number: int, machine: Machine, tier: Tier) -> Worker:
-        if self.nodes.keys() <= {self._head_node}:  # there was nobody to hear
-            self._heard_from_afar = self.now
+        self._listen_to_newcomers()
         if machine.node_id not in self.nodes:
             self.nodes[machine.node_id] = Node(machine.node_id, self.now, self.now, self.now)
         self._hear(node := self.nodes[machine.node_id])
@@ -99,6 +98,7 @@ class Liveness:
     def remove_node(self, node: Node, *, has_died: bool) -> None:
         node.is_dead = has_died
         del self.nodes[node.id]
+        self._listen_to_newcomers()
 
     def forget_store(self, node: Node) -> None:
         node.inventory, node.fenced, node.stopped_since = {}, 0, {}
@@ -137,8 +137,8 @@ class Liveness:
 
     def store_is_hung(self, node: Node) -> bool:
         """Silent for long, while its node's workers answer."""
-        last_excused = max(node.store_heard, node.store_asked, node.settled)
-        return self.silence(last_excused) > SILENCE_LIMIT_SECONDS and not self.is_late(node)
+        is_settled = self.silence(node.settled) > PAUSED_SECONDS and not self.is_late(node)
+        return is_settled and self.silence(max(node.store_heard, node.store_asked)) > SILENCE_LIMIT_SECONDS
 
     def is_mute(self, worker: Worker) -> bool:
         """Silent for so long that Ray would have given its node up, were that the cause."""
@@ -161,9 +161,17 @@ class Liveness:
         if (gap := self.now - node.heard) > LATE_SECONDS:
             node.settled = max(node.settled, self.now + min(gap, SILENCE_LIMIT_SECONDS))
         node.heard, node.is_unreachable = self.now, False
-        if node.id != self._head_node:
+        if self._is_witness(node):
             if (gap := self.now - self._heard_from_afar) > LATE_SECONDS:
                 self._end_outage(self.now, gap)
+            self._heard_from_afar = self.now
+
+    def _is_witness(self, node: Node) -> bool:
+        """To the head's own link. Not one that came while all others were silent: it may have another way."""
+        return node.id != self._head_node and node.arrived <= self._heard_from_afar
+
+    def _listen_to_newcomers(self) -> None:
+        if not any(map(self._is_witness, self.nodes.values())):  # there was nobody else to hear
             self._heard_from_afar = self.now
 
     def _end_outage(self, now: float, seconds: float) -> None:

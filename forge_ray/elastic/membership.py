@@ -261,6 +261,8 @@ class Membership:
         self._announce_quarantine(machine)
 
     def note_straggler(self, worker: Worker, ratio: float, peers: list[Worker]) -> None:
+        if self._is_quarantined(worker):  # it is known to be slow, and min_workers needs it
+            return
         machines = [each.machine for each in peers]
         if self._health.note_straggler(worker.machine, ratio, machines, self._liveness.now):
             self.blame(worker.machine, "slow")

@@ -7,8 +7,8 @@ import pytest
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.controller import Controller, TooFewWorkers
-from forge_ray.elastic.failures import CRASHES_ALLOWED, KeepsFailing
-from forge_ray.elastic.status import Failure, Machine, Phase, Restored, Status
+from forge_ray.elastic.failures import CRASHES_ALLOWED, SPARE_SECONDS, KeepsFailing
+from forge_ray.elastic.status import Failure, Machine, Phase, Status
 from forge_ray.errors import BadInput
 
 
@@ -68,7 +68,7 @@ class Cluster:
         self.tell()
 
     def train(self, step, step_seconds=0.1, phase=Phase.STEPPING):
-        began = {"restored": Restored(0, "start"), "first_step_began": self.now, "uses_steps": True}
+        began = {"restored": (0, "start"), "first_step_began": self.now, "uses_steps": True}
         self.set(step=step, changes=step, collectives=step, step_seconds=step_seconds, phase=phase, **began)
 
     def kill(self, rank):
@@ -191,6 +191,8 @@ def test_crashes_that_never_let_the_run_advance_end_it_and_a_lone_worker_is_not_
         assert not cluster.sent(m.Finish)
         cluster.kill(0)
         cluster.wait(1)
+    assert not cluster.sent(m.Finish), "a worker may yet come on another device"
+    cluster.wait(int(SPARE_SECONDS))
     assert isinstance(cluster.sent(m.Finish)[0].ending, KeepsFailing)
     assert not cluster.blamed()
 

@@ -22,6 +22,7 @@ from forge_ray.checkpoint.snapshot_store import newest_complete
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.controller import TooFewWorkers
 from forge_ray.elastic.failures import KeepsFailing
+from forge_ray.elastic.health import QUARANTINE_SECONDS
 from forge_ray.errors import Interrupted
 
 # The bound: a slow leaver or a failed join, a new worker and a save, and this many steps.
@@ -56,7 +57,7 @@ class Checks:
             self._usual += self.schedule.checkpoint_seconds
         self._excused_until = self._progressed = self._disturbed = world.now
         self._began = world.now
-        self._own_faults, self._quarantined = Counter(), set()
+        self._own_faults, self._excluded = Counter(), 0
         self._reasons_to_end, self._has_failed_to_save = set(), False
         self._crashes_with_peers = self._capacity = 0
         self._is_capacity_stale = True
@@ -208,7 +209,7 @@ class Checks:
             return 0
         run = self.world.runs[snapshot.generation.attempt - 1]
         return max(
-            [run.restored.step, *(step for step in run.snapshot_steps if step < snapshot.generation.step)]
+            [run.restored[0], *(step for step in run.snapshot_steps if step < snapshot.generation.step)]
         )
 
     def _lost_a_node(self):
@@ -232,6 +233,9 @@ class Checks:
     def logged(self, log):
         if log.kind == "fault" and self.schedule.has_only("join"):
             raise Violation("progress", f"a healthy group was broken: {log.message}")
+        if log.kind == "excluded" and self.schedule.has_only("slow_device"):
+            require(self.world.now - self._excluded > QUARANTINE_SECONDS, "quarantine", "it is told again")
+            self._excluded = self.world.now
 
     def save_ended(self, error):
         self._has_failed_to_save = bool(error)

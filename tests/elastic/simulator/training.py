@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forge_ray.checkpoint.catalog import LastSave, Receipt
 from forge_ray.checkpoint.snapshot_store import Generation, placement
-from forge_ray.elastic.status import Failure, Phase, Restored, Status
+from forge_ray.elastic.status import Failure, Phase, Status
 from tests.elastic.simulator.machines import NEVER
 
 RECEIPT = Receipt(1, 1, "")
@@ -87,7 +87,7 @@ class Run:
             self.world.after(SLOW_LEAVE_SECONDS if rank.is_slow else 0.05, self.exit, rank, "aborted")
 
     def exit(self, rank, outcome):
-        if rank not in self.inside:
+        if rank not in self.inside or (rank.is_hung and not rank.is_dead):
             return
         if not rank.runs and not rank.is_dead:
             self.world.after(0.5, self.exit, rank, outcome)
@@ -146,9 +146,7 @@ class Run:
         if not snapshot and world.storage.outages:
             return world.after(3, self._exit_all, self._failure("Storage is down", from_storage=True))
         self.step = snapshot.generation.step if snapshot else world.storage.step
-        self.restored = Restored(
-            self.step, "snapshot" if snapshot else "checkpoint" if self.step else "start"
-        )
+        self.restored = (self.step, "snapshot" if snapshot else "checkpoint" if self.step else "start")
         self.phase = Phase.STEPPING if self.schedule.function == "trainer" else Phase.USER_CODE
         self.first_step_began, self.changes = world.now, 1
         self._changed()
