@@ -264,7 +264,7 @@ def describe_failure(error: BaseException) -> Failure:
     is_broken_connection = (
         kind.startswith("Dist")
         or isinstance(error, ConnectionAbortedError)
-        or _BROKEN_CONNECTION.search(str(error))
+        or (type(error) in (RuntimeError, ConnectionError) and _BROKEN_CONNECTION.search(str(error)))
     )
     return Failure(
         summary=redact(f"{kind}: {str(error).strip().partition(chr(10))[0]}"),

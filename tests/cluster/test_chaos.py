@@ -1,4 +1,4 @@
-"""Twenty faults on five nodes leave no trace in the losses."""
+"""Twenty faults on five nodes leave no trace in the losses. One replica spans them, so it takes snapshots."""
 
 import os
 import random
@@ -17,6 +17,7 @@ from tests.support.reference import undisturbed_losses
 
 NODES = 5
 SETTINGS = [
+    "train.sharding=full",
     "train.dtype=float32",
     "optimizer.lr=3e-4",
     "train.steps=1000000",
@@ -91,13 +92,13 @@ class Chaos:
         self.settle(len(self.cluster.nodes))
 
     def kill_during_a_rendezvous(self):
-        """A frozen snapshot_actor holds the next group back until one of its members has been frozen too."""
+        """A frozen snapshot actor holds the next group back until one of its members has been frozen too."""
         first, second = self.victims(2)
         snapshot_actor = self.cluster.processes("ray::SnapshotActor", self.spared["node_id"])[0]
         spared = psutil.Process(self.spared["pid"])
         snapshot_actor.suspend()
         self.cluster.kill_node(first["node_id"])
-        time.sleep(2.5)  # past the survivors' leaving, and short of the snapshot_actor's bound
+        time.sleep(2.5)  # past the survivors' leaving, and short of the wait for a silent store
         os.kill(second["pid"], signal.SIGSTOP)
         snapshot_actor.resume()
         time.sleep(1)

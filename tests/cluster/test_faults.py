@@ -1,4 +1,4 @@
-"""Faults that need the supervisor's judgement, on a real cluster of three one-worker nodes."""
+"""Faults that need the controller's judgement, on a real cluster of three one-worker nodes."""
 
 import os
 import signal
@@ -91,7 +91,7 @@ def test_frozen_ranks_are_named_and_a_run_below_its_minimum_waits_with_its_state
         (fault,) = job.events("fault")
         assert "Rank 1 on" in fault["message"]
         assert "was frozen" in fault["message"]
-        assert job.events("regroup")[0]["source"] == "snapshot"
+        assert job.events("regroup")[0]["source"] == "replica"
         job.training_on(3, without=[second["pid"]])
 
         three_nodes.freeze_node(third["node_id"])

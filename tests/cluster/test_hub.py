@@ -20,6 +20,7 @@ from tests.support.jobs import forge_ray, start_job
 from tests.support.servers import CHECKOUT, free_port, is_listening, program, running, wait_for
 
 MONITORING = CHECKOUT / "k8s/monitoring"
+STATE_API = {"RAY_TRAIN_ENABLE_STATE_TRACKING": "1"}
 SECRET = "only-the-driver-knows-this"
 SECRET_TRACKER = """
 import os
@@ -162,7 +163,7 @@ forge_ray.ElasticTrainer(
     metrics=forge_ray.config.Metrics(enable_mlflow=False),
 ).fit()
 """
-    env = cluster.env | {"MY_TOKEN": SECRET}
+    env = cluster.env | STATE_API | {"MY_TOKEN": SECRET}
     result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert "WorkerGroupError" in result.stderr
     run = train_runs()["failing"]
@@ -173,7 +174,7 @@ forge_ray.ElasticTrainer(
 
 def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, train_runs, tmp_path):
     (tmp_path / "leaky.py").write_text(SECRET_TRACKER)
-    env = cluster.env | {"MY_TRACKER_TOKEN": SECRET, "PYTHONPATH": str(tmp_path)}
+    env = cluster.env | STATE_API | {"MY_TRACKER_TOKEN": SECRET, "PYTHONPATH": str(tmp_path)}
     settings = ["train.steps=1000000", "cluster.max_workers=2", "cluster.min_workers=1", "data.seq_len=32"]
     settings += ["train.micro_batch=2", "metrics.trackers=leaky:Leaky"]
     with start_job(tmp_path / "runs", *settings, env=env) as job:
@@ -181,7 +182,9 @@ def test_a_run_is_scraped_and_outlives_its_hub(cluster, query, train_runs, tmp_p
         dashboard = json.loads((MONITORING / "dashboard.json").read_text())
         for panel in dashboard["panels"]:
             for expression in (target["expr"].replace("$run", "run") for target in panel["targets"]):
-                if "_gpu_" in expression or "_eval_" in expression:
+                if "_host_sent_" in expression:  # absent where loopback is the only interface
+                    continue
+                if any(each in expression for each in ("_gpu_", "_eval_", "_snapshot_age_")):
                     assert query(expression) == [], "what is not measured is absent"
                 else:
                     job.until(lambda expression=expression: query(expression), expression, 60)

@@ -19,7 +19,7 @@ def through_the_loss_of_a_node(cluster, storage, recipe, *settings):
         job.until(lambda: job.events("regroup") and job.status()["step"] > 30, "30 steps")
         assert forge_ray("stop", job.run).returncode == 0
         job.ends()
-    assert job.events("regroup")[0]["source"] == "snapshot"
+    assert job.events("regroup")[0]["source"] == "replica"
     return job
 
 

@@ -144,14 +144,14 @@ class TestNetworkAndHostFaults:
         job.training_on(4, steps=30)  # the old group may train on while the new controller starts
         assert (worker_pids(hosts), steps_redone(job)) == (pids, redone)
         assert not any(event["steps_redone"] for event in events_since(job, began, "regroup"))
-        assert "cluster/snapshot_age_sec" in metrics_since(job, began)
+        assert "cluster/checkpoint_age_sec" in metrics_since(job, began)
 
     def test_a_paused_host_is_left_behind_and_comes_back_unblamed(self, job, hosts):
         began, pids = time.time(), worker_pids(hosts)
         with hosts[0].paused():
             time.sleep(PAUSE_SECONDS)
             regroup = regroup_since(job, began, world_size=2)
-        assert regroup["source"] == "snapshot"
+        assert (regroup["source"], regroup["steps_redone"]) == ("replica", 0)
         assert regroup["time"] - began < MOST_SECONDS_TO_GO_ON
         trains_on(job, *hosts)
         assert worker_pids(hosts) == pids
@@ -169,7 +169,7 @@ class TestNetworkAndHostFaults:
         with hosts[0].cut_from(hosts[1]):
             regroup = regroup_since(job, began, world_size=2)
             assert len({worker["node_id"] for worker in job.training_on(2)}) == 1
-        assert regroup["source"] == "snapshot"
+        assert (regroup["source"], regroup["steps_redone"]) == ("replica", 0)
         assert regroup["time"] - began < MOST_SECONDS_TO_GO_ON
         trains_on(job, *hosts)
         assert worker_pids(hosts) == pids
@@ -295,7 +295,7 @@ class TestStorageFaults:
     @classmethod
     def job(cls, network, storage, garbage, tmp_path_factory):
         folder = tmp_path_factory.mktemp("logs")
-        settings = [*garbage[0], "cluster.min_workers=4", "metrics.log_interval=1"]
+        settings = [*garbage[0], "cluster.min_workers=4", "train.sharding=full", "metrics.log_interval=1"]
         with start_on(network, folder, *settings, f"run.storage={storage.uri}") as job:
             job.run = Folder(f"{storage.uri}/run")
             job.until(lambda: printed_step(job), "the first step")

@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ray._private.worker import global_worker
 from ray.train.backend import BackendConfig
 from ray.train.v2._internal.callbacks.accelerators import AcceleratorSetupCallback
 from ray.train.v2._internal.callbacks.backend_setup import BackendSetupCallback
@@ -70,9 +69,7 @@ def adapt(callbacks: list, datasets: dict, context: TrainRunContext, *, is_users
     dropped += () if datasets else (DatasetsCallback,)
     dropped += () if is_users else (WorkingDirectorySetupCallback,)
     kept = [each for each in callbacks if not isinstance(each, dropped)]
-    # Only the dashboard serves the state API, so without one its actor would be started in vain.
-    has_dashboard = "RAY_TRAIN_ENABLE_STATE_TRACKING" not in os.environ and global_worker.node.webui_url
-    if has_dashboard or any(isinstance(each, StateManagerCallback) for each in callbacks):
+    if any(isinstance(each, StateManagerCallback) for each in callbacks):
         kept.append(_StateWithoutCredentials(datasets, context))
     return kept if datasets else [*kept, _NoDatasets()]
 
