@@ -22,9 +22,7 @@ from tests.support.ranks import CPU, on_ranks, small_job
 from tests.support.saved_state import loaded
 
 HANG_SECONDS = 120
-# On a CPU, torch's AdamW rounds differently in what is left of a shard after its last whole vector. At this
-# width nothing is left in one, two or three shards.
-DIM = 96
+DIM = 32
 MODELS = {
     "adamw": {"model": {"dim": DIM}},
     "muon": {"model": {"dim": DIM, "n_experts": 2}, "optimizer": {"name": "muon"}},

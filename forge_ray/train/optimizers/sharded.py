@@ -1,5 +1,6 @@
 """AdamW on a rank's shards, as plain tensors, with Muon for the blocks' matrices if the job asks."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,12 +13,19 @@ from forge_ray.train.optimizers.muon import Muon
 
 BETA1 = 0.9
 EPSILON = 1e-8
+CPU_VECTOR = 16  # floats
 
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:
     """Row by row, then in float64: the sharding does not matter, and a long float32 sum would drift."""
     rows = [torch.linalg.vector_norm(each, dim=-1) if each.ndim > 1 else each for each in tensors]
     return torch.cat([each.flatten() for each in rows]).double().square().sum()
+
+
+def _in_whole_vectors(shard: Tensor) -> Tensor:
+    """A CPU rounds differently past the last whole vector, so unequally sharded replicas would drift."""
+    missing = -shard.numel() % CPU_VECTOR
+    return nn.functional.pad(shard.flatten(), (0, missing)) if missing and shard.is_cpu else shard
 
 
 class ShardedOptimizer:
@@ -58,11 +66,16 @@ class ShardedOptimizer:
             ]
             if not names:
                 continue
-            torch._fused_adamw_(
+            shards = [
                 [self.weights[name].local for name in names],
-                [gradients[name] for name in names],
-                [self.exp_avg[name] for name in names],
-                [self.exp_avg_sq[name] for name in names],
+                *([kind[name] for name in names] for kind in (gradients, self.exp_avg, self.exp_avg_sq)),
+            ]
+            padded = [list(map(_in_whole_vectors, kind)) for kind in shards]
+            torch._fused_adamw_(
+                padded[0],
+                padded[1],
+                padded[2],
+                padded[3],
                 [],
                 [self.updates] * len(names),
                 lr=lr,
@@ -75,6 +88,9 @@ class ShardedOptimizer:
                 grad_scale=divisor,
                 found_inf=skip.float(),
             )
+            for shard, copy in zip(chain(*shards), chain(*padded), strict=True):
+                if copy is not shard:
+                    shard.copy_(copy[: shard.numel()].view_as(shard))
         self.muon.step(gradients, divisor, skip, lr, self.settings.weight_decay)
 
 
