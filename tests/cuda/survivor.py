@@ -137,9 +137,9 @@ class Workers:
         job = updated(Job(), parse_assignments(f"{SETTINGS} {settings} run.storage={storage}".split()))
         self._plan = plan = make_plan(job)
         self.parameters = parameter_count(plan.job.model)
-        self._submission = succeed(plan.run, None, make_record(plan, None))
-        write_files(self._submission, plan, None)
-        self.hub = Hub.start(self._submission)
+        self.submission = succeed(plan.run, None, make_record(plan, None))
+        write_files(self.submission, plan, None)
+        self.hub = Hub.start(self.submission)
         store, names = start_snapshot_actor(nodes.own_id()), {each.node for each in self._by_name.values()}
         self._stores = SnapshotActors(dict.fromkeys(names, store), dict.fromkeys(names, float("inf")))
         self.attempt, self.group = 0, []
@@ -150,7 +150,7 @@ class Workers:
     def start_over(self, settings="", names=None):
         """Afterwards they are warm, and hold no state."""
         job = updated(self._plan.job, parse_assignments(settings.split()))
-        setup = Setup(job, self._submission, self._submission.record(), self.hub, "nccl", makes_replicas=True)
+        setup = Setup(job, self.submission, self.submission.record(), self.hub, "nccl", makes_replicas=True)
         chosen, calls = [self[name] for name in (names.split() if names else self._by_name)], []
         hellos = ray.get([worker.actor.hello.remote([]) for worker in chosen])
         for worker, (machine, _) in zip(chosen, hellos, strict=True):
@@ -160,7 +160,7 @@ class Workers:
         for worker in chosen:
             assert (status := worker.status()).is_warm, status.outcome.traceback
 
-    def join(self, names, absent=""):
+    def join(self, names, absent="", check_gpus=False):
         """From the newest state that a whole replica among them holds."""
         self.attempt += 1
         ranks = [self[name] for name in names.split()]
@@ -170,8 +170,11 @@ class Workers:
         )
         version = max((key[0] for key, count in held.items() if count == key[2]), default=None)
         begun = ray.get([each.actor.begin.remote(self.attempt, {}, each is ranks[0]) for each in self.group])
-        place = ([each.node for each in ranks], begun[0][0], self._stores)
-        given = RankAssignment(self.attempt, *place, None, LastSave(0, time.time()), False, replica=version)
+        place, last_save = (
+            ([each.node for each in ranks], begun[0][0], self._stores),
+            LastSave(0, time.time()),
+        )
+        given = RankAssignment(self.attempt, *place, None, last_save, check_gpus, replica=version)
         ray.get([each.actor.run.remote(train_on_worker, given, ranks.index(each)) for each in self.group])
 
     def steps(self, count=3):

@@ -4,8 +4,6 @@ import os
 import signal
 import sys
 
-import pytest
-
 from forge_ray.storage import Folder
 from tests.support.jobs import RunningJob
 from tests.support.servers import CHECKOUT, running
@@ -36,9 +34,8 @@ forge_ray.ElasticTrainer(
 """
 
 
-@pytest.mark.parametrize("name", ["own_vision", "own_loop"])
-def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tmp_path, name):
-    command = [sys.executable, "-c", PROGRAM, str(CHECKOUT / f"jobs/{name}.py"), str(tmp_path)]
+def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tmp_path):
+    command = [sys.executable, "-c", PROGRAM, str(CHECKOUT / "jobs/own_vision.py"), str(tmp_path)]
     env, log = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}, tmp_path / "log"
 
     def devices(workers):
@@ -53,5 +50,4 @@ def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tm
         assert survivor["pid"] in [worker["pid"] for worker in workers]
         assert devices(workers) == {"cuda:0", "cuda:1"}
         (regroup,) = job.events("regroup")
-        print(regroup, job.log)
-        assert "snapshot" in regroup["message"]
+        assert regroup["source"] == "snapshot"

@@ -1,7 +1,9 @@
 """Replicas over NCCL, on two nodes with one GPU each and with two."""
 
 import pytest
+import ray
 
+from forge_ray.checkpoint.catalog import Entry, checkpoints
 from tests.cuda.survivor import GATHERS, REMOTE_ERROR, SENDS, workers_on_two_gpus
 from tests.support.servers import wait_for
 
@@ -22,6 +24,7 @@ def workers(started):
     started.start_over()
     yield started
     started.disband(lost=range(4))
+    (started.submission.run / "checkpoints").delete_all()
 
 
 def train(workers, names, steps=3):
@@ -138,6 +141,40 @@ def test_a_rank_can_be_freed_from_its_lost_neighbour_after_it_has_begun_to_leave
     workers.abort([1, 2, 3], [survivor])
     assert workers.leaves(survivor) == "aborted"
     assert not survivor.read("stuck")
+
+
+def test_a_replica_that_gains_a_gpu_reshards_its_own_state_through_the_host(workers):
+    train(workers, ONE_EACH)
+    workers.disband()
+    (held,) = workers["a0"].status().held
+    assert train(workers, "a0 a1").restored == (held.version.step, "replica")
+    assert engines_built(workers["a0"]) == 2
+
+
+def test_replicas_pass_the_gpu_check_then_evaluate_and_save_with_muon(workers):
+    def take_answers_as_right(_):
+        from forge_ray.elastic.worker import gpu_check
+
+        gpu_check._matmul_problem, gpu_check._timed_all_reduce = lambda _: None, lambda _: 1
+
+    workers.start_over("optimizer.name=muon eval.every_steps=2 eval.sequences=4 train.steps=3")
+    for name in TWO_EACH.split():
+        workers[name].ask(take_answers_as_right)
+    workers.join(TWO_EACH, check_gpus=True)
+    assert [workers.leaves(each) for each in workers.group] == ["finished"] * 4
+    assert [each.read("comms_open") for each in workers.group] == [1] * 4
+    assert [entry.step for entry in checkpoints(workers.submission.run)] == [3]
+
+
+def test_a_replica_is_saved_between_groups(workers):
+    train(workers, TWO_EACH)
+    workers.disband()
+    entry = Entry.new(workers.submission, workers.attempt, 1)
+    saves = [
+        each.actor.save_replica.remote(*each.status().held, entry) for each in (workers["b0"], workers["b1"])
+    ]
+    written = sum(receipt.bytes for receipt in ray.get(saves))
+    assert written == entry.bytes == pytest.approx(STATE_BYTES_PER_PARAMETER * workers.parameters, rel=0.01)
 
 
 def test_memory_is_level_over_regroups(workers):
