@@ -230,6 +230,8 @@ class TrainWorker(ContextPerAttempt):
             outcome = "aborted" if was_told else describe_failure(error)
             if isinstance(outcome, Failure) and not outcome.from_peer:
                 self.keep_error(error)
+            if isinstance(outcome, Failure) and attempt.context.replica.has_network_error:
+                outcome = replace(outcome, broke_replica=True)
             del error
             attempt.abort()  # or only our neighbours in the ring would notice
         status = replace(attempt.status(), outcome=outcome)

@@ -243,7 +243,7 @@ class Controller:
         group.lose_silent()
         self._members.release(*group.lose_slow_leavers())
         if inside := group.inside():
-            failed = [rank for rank, failure in group.failures.items() if not failure.from_peer]
+            failed = [rank for rank, why in group.failures.items() if why.broke_replica or not why.from_peer]
             missing = frozenset([*group.lost, *failed])
             for rank in inside if group.is_broken else []:
                 self._outbox.repeat(m.Abort(group.workers[rank].id, group.attempt, missing))

@@ -85,6 +85,7 @@ class Failure:
     time: float
     from_peer: bool = False  # a broken connection: the cause lies elsewhere
     from_storage: bool = False
+    broke_replica: bool = False  # its other ranks may wait for this one for ever
     final: ForgeError | None = None  # no other attempt would go differently
 
 

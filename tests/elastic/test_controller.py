@@ -159,6 +159,15 @@ def test_rank_0_of_a_function_may_work_on_for_long_after_the_others_have_finishe
     assert not cluster.logs("fault")
 
 
+@pytest.mark.parametrize(("broke_replica", "lost"), [(False, set()), (True, {1})])
+def test_a_rank_that_has_left_its_replicas_group_is_lost_to_its_neighbours(broke_replica, lost):
+    cluster = Cluster(3)
+    cluster.train(6)
+    cluster.set(1, outcome=Failure("NCCL", "", cluster.now, from_peer=True, broke_replica=broke_replica))
+    assert [abort.lost for abort in cluster.sent(m.Abort)] == [lost, lost]
+    assert not cluster.blamed()
+
+
 def test_an_error_is_a_bug_only_after_a_try_without_its_rank():
     cluster = Cluster(3)
     cluster.train(6)
