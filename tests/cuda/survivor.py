@@ -59,8 +59,8 @@ class Counts(NamedTuple):
 class _WatchedWorker(TrainWorker):
     def start_over(self, setup, prepare):
         if self._context:
-            self._context.replica.take_apart(keep=None)
-            self._context.replica.earlier = None
+            self._context.replica.take_apart()
+            self._context.replica.forget_earlier()
         self._is_warming, self.rows, self.engines = False, defaultdict(list), 0
         self.warm_up(setup, prepare, None)
 

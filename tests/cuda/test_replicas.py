@@ -178,12 +178,22 @@ def test_a_replica_is_saved_between_groups(workers):
 
 
 def test_memory_is_level_over_regroups(workers):
-    held = []
+    def tensor_mib(_):
+        import torch
+
+        return sum(map(torch.cuda.memory_allocated, range(2))) >> 20
+
+    survivor, held = workers["a0"], []
     for names in [ONE_EACH, "a0 b1", TWO_EACH, "a0 a1 b0"] * 4:
         train(workers, names, steps=2)
+        survivor.set(dead_in=SENDS, peer_dead=1)  # so that it always keeps the gradients of a step
+        survivor.blocks()
         workers.disband()
-        held.append((*workers["a0"].held_mib(), workers["a0"].read("comms_open")))
-    print("MiB held between groups, on the device and pinned, and communicators:", held)
+        device, pinned = survivor.held_mib()
+        assert (pinned, survivor.read("comms_open")) == (0, 1)
+        assert device < 640  # of which NCCL has 256, and the rest varies with fragmentation
+        held.append(survivor.ask(tensor_mib))
+    print("MiB of tensors between groups:", held)
     assert held[4:8] == held[8:12] == held[12:]
 
 
@@ -193,6 +203,10 @@ def test_no_replica_commits_a_step_that_an_nccl_error_within_one_has_garbled(wor
     broken.blocks()
     step = broken.status().step
     broken.set(async_error=REMOTE_ERROR)
-    assert workers.leaves(broken).from_peer
-    workers.disband()
+    failure = workers.leaves(broken)
+    assert failure.from_peer
+    assert failure.broke_replica
+    workers.disband(lost=[0])
     assert {held.version.step for name in TWO_EACH.split() for held in workers[name].status().held} == {step}
+    assert train(workers, TWO_EACH).restored == (step, "replica")
+    assert [engines_built(each) for each in workers.group] == [2, 2, 1, 1]
