@@ -1,7 +1,9 @@
 """Replicas over NCCL, on two nodes with one GPU each and with two."""
 
 import pytest
+import ray
 
+from forge_ray.checkpoint.catalog import Entry, checkpoints
 from tests.cuda.survivor import GATHERS, REMOTE_ERROR, SENDS, workers_on_two_gpus
 from tests.support.servers import wait_for
 
@@ -22,6 +24,7 @@ def workers(started):
     started.start_over()
     yield started
     started.disband(lost=range(4))
+    (started.submission.run / "checkpoints").delete_all()
 
 
 def train(workers, names, steps=3):
@@ -140,13 +143,57 @@ def test_a_rank_can_be_freed_from_its_lost_neighbour_after_it_has_begun_to_leave
     assert not survivor.read("stuck")
 
 
+def test_a_replica_that_gains_a_gpu_reshards_its_own_state_through_the_host(workers):
+    train(workers, ONE_EACH)
+    workers.disband()
+    (held,) = workers["a0"].status().held
+    assert train(workers, "a0 a1").restored == (held.version.step, "replica")
+    assert engines_built(workers["a0"]) == 2
+
+
+def test_replicas_pass_the_gpu_check_then_evaluate_and_save_with_muon(workers):
+    def take_answers_as_right(_):
+        from forge_ray.elastic.worker import gpu_check
+
+        gpu_check._matmul_problem, gpu_check._timed_all_reduce = lambda _: None, lambda _: 1
+
+    workers.start_over("optimizer.name=muon eval.every_steps=2 eval.sequences=4 train.steps=3")
+    for name in TWO_EACH.split():
+        workers[name].ask(take_answers_as_right)
+    workers.join(TWO_EACH, check_gpus=True)
+    assert [workers.leaves(each) for each in workers.group] == ["finished"] * 4
+    assert [each.read("comms_open") for each in workers.group] == [1] * 4
+    assert [entry.step for entry in checkpoints(workers.submission.run)] == [3]
+
+
+def test_a_replica_is_saved_between_groups(workers):
+    train(workers, TWO_EACH)
+    workers.disband()
+    entry = Entry.new(workers.submission, workers.attempt, 1)
+    saves = [
+        each.actor.save_replica.remote(*each.status().held, entry) for each in (workers["b0"], workers["b1"])
+    ]
+    written = sum(receipt.bytes for receipt in ray.get(saves))
+    assert written == entry.bytes == pytest.approx(STATE_BYTES_PER_PARAMETER * workers.parameters, rel=0.01)
+
+
 def test_memory_is_level_over_regroups(workers):
-    held = []
+    def tensor_mib(_):
+        import torch
+
+        return sum(map(torch.cuda.memory_allocated, range(2))) >> 20
+
+    survivor, held = workers["a0"], []
     for names in [ONE_EACH, "a0 b1", TWO_EACH, "a0 a1 b0"] * 4:
         train(workers, names, steps=2)
+        survivor.set(dead_in=SENDS, peer_dead=1)  # so that it always keeps the gradients of a step
+        survivor.blocks()
         workers.disband()
-        held.append((*workers["a0"].held_mib(), workers["a0"].read("comms_open")))
-    print("MiB held between groups, on the device and pinned, and communicators:", held)
+        device, pinned = survivor.held_mib()
+        assert (pinned, survivor.read("comms_open")) == (0, 1)
+        assert device < 640  # of which NCCL has 256, and the rest varies with fragmentation
+        held.append(survivor.ask(tensor_mib))
+    print("MiB of tensors between groups:", held)
     assert held[4:8] == held[8:12] == held[12:]
 
 
@@ -156,6 +203,10 @@ def test_no_replica_commits_a_step_that_an_nccl_error_within_one_has_garbled(wor
     broken.blocks()
     step = broken.status().step
     broken.set(async_error=REMOTE_ERROR)
-    assert workers.leaves(broken).from_peer
-    workers.disband()
+    failure = workers.leaves(broken)
+    assert failure.from_peer
+    assert failure.broke_replica
+    workers.disband(lost=[0])
     assert {held.version.step for name in TWO_EACH.split() for held in workers[name].status().held} == {step}
+    assert train(workers, TWO_EACH).restored == (step, "replica")
+    assert [engines_built(each) for each in workers.group] == [2, 2, 1, 1]
