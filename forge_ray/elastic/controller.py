@@ -11,6 +11,7 @@ from typing import Literal
 
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.elastic import messages as m
+from forge_ray.elastic.copies import Replica, replicas_on
 from forge_ray.elastic.event_log import EventLog, describe_failure
 from forge_ray.elastic.failures import FailurePolicy
 from forge_ray.elastic.group import SLOW_PHASE_SECONDS, Group
@@ -26,7 +27,7 @@ from forge_ray.elastic.liveness import (
     Worker,
 )
 from forge_ray.elastic.membership import Membership
-from forge_ray.elastic.recovery import Recovery, Replica, has_every_shard
+from forge_ray.elastic.recovery import Recovery
 from forge_ray.elastic.scaling import GATHER_SECONDS, ScaleUpPolicy
 from forge_ray.errors import ForgeError, Interrupted
 
@@ -82,7 +83,7 @@ class Controller:
                 self._form()
             if self._ending:
                 self._finish(self._ending)
-        self._members.abort_leftovers(self._last.attempt if self._last else 0)
+        self._members.abort_leftovers(self._last.attempt if self._last else 0, self._recovery.try_to_spare)
         if self._links.are_broken:
             has_spare_time = self._group and not self._members.has_unprobed_node()
             self._links.probe(unless_within=REPROBE_SECONDS if has_spare_time else PROBE_SECONDS)
@@ -133,8 +134,9 @@ class Controller:
 
     def _watch(self, group: Group) -> None:
         group.update()
+        self._recovery.note_steps(group)
         self._follow_progress(group)
-        self._members.release(*group.lose_frozen())
+        self._members.release(*group.lose_frozen(self._recovery.try_to_spare))
         if not group.is_over:
             wanted = self._wanted(group)
             self._look_after_members(group, wanted)
@@ -150,7 +152,6 @@ class Controller:
             self._announced = group.attempt
             self._log.group_began(group)
             self._members.note_training()
-            self._recovery.group_stepped(group)
             self._must_check_gpus &= len(group.workers) == 1
             self._scale_up.regrouped(group.first.start_seconds)
 
@@ -186,9 +187,8 @@ class Controller:
             return False
         just_heard = [each for each in wanted if self._liveness.now - each.node.heard < LATE_SECONDS / 2]
         at_hand = [each for each in just_heard if each in group.ranked or self._members.is_ready(each)]
-        return len(at_hand) >= self._settings.min_workers and has_every_shard(
-            group.ranked.intersection(at_hand)
-        )
+        has_state = bool(replicas_on(group.ranked.intersection(at_hand)))
+        return has_state and len(at_hand) >= self._settings.min_workers
 
     def _weigh_silence(self, group: Group, silent: list[Node], wanted: list[Worker]) -> None:
         """A silent node may come back, so the group is given up only for something better."""
@@ -201,7 +201,9 @@ class Controller:
             and (worker in group.ranked or self._members.is_ready(worker))
         ]
         can_go_on = not may_be_training and len(at_hand) >= self._settings.min_workers
-        is_hopeless = now - min(node.heard for node in silent) > SILENCE_LIMIT_SECONDS
+        # After a cut at the head, TCP may need as long again to wake up.
+        limit = SILENCE_LIMIT_SECONDS * (2 if may_be_training else 1)
+        is_hopeless = liveness.silence(min(node.heard for node in silent)) > limit
         if is_hopeless or (can_go_on and not self._recovery.is_worth_waiting()):
             group.lose_silent()
         elif now - max(node.heard for node in silent) > PAUSED_SECONDS:
@@ -223,7 +225,7 @@ class Controller:
             for node in drained:
                 self._log.drain(group, node)
             if group.has_replicas:
-                would_lose_a_shard = not has_every_shard(
+                would_lose_a_shard = not replicas_on(
                     each for each in group.workers if each.node.id not in draining
                 )
             else:
@@ -241,10 +243,9 @@ class Controller:
     def _wind_up(self, group: Group) -> None:
         group.end()
         group.lose_silent()
-        self._members.release(*group.lose_slow_leavers())
+        self._members.release(*group.lose_slow_leavers(self._recovery.try_to_spare))
         if inside := group.inside():
-            failed = [rank for rank, failure in group.failures.items() if not failure.from_peer]
-            missing = frozenset([*group.lost, *failed])
+            missing = group.missing()
             for rank in inside if group.is_broken else []:
                 self._outbox.repeat(m.Abort(group.workers[rank].id, group.attempt, missing))
             return
@@ -306,7 +307,7 @@ class Controller:
         workers = self._scale_up.pick_group(wanted)
         if workers and recovery.prepare_start(workers, last):
             return self._start(workers)
-        members.recruit(wanted, set(recovery.holders()), self._failures.suspect)
+        members.recruit(wanted, recovery.holders(), self._failures.suspect)
         members.release_nodes(lambda node: recovery.needs(node, None))
         return self._wait_for_state() if workers else self._wait_for_workers(wanted)
 
@@ -315,6 +316,7 @@ class Controller:
             workers, key=lambda worker: (worker.node.arrived, worker.node.id, worker.machine.gpu_index or 0)
         )
         self._group = group = Group(workers, self._liveness, self._last)
+        self._liveness.give_ranks(workers)
         self._scale_up.group_formed()
         self._recovery.group_formed(group.attempt)
         check_gpus = self._must_check_gpus and len(workers) > 1 and workers[0].machine.gpu_name is not None
@@ -340,7 +342,7 @@ class Controller:
             if end := self._failures.lacking_workers(self._liveness.now):
                 self._end_with(end)
             self._log.waiting(have, waited)
-            if not self._recovery.unsaved():
+            if not (self._recovery.holders() or self._recovery.unsaved()):
                 self._members.hold_too_few(wanted, self._idle_since)
         else:  # they have come, and are warming up
             have, limit = sum(map(self._members.is_ready, wanted)), max(limit, SLOW_PHASE_SECONDS)

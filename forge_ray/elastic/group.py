@@ -1,9 +1,10 @@
 """One attempt as the controller sees it: who is in it, whether it moves, and how it broke."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from forge_ray.elastic.liveness import Liveness, Node, Worker
+from forge_ray.elastic.liveness import LATE_SECONDS, SILENCE_LIMIT_SECONDS, Liveness, Node, Worker
 from forge_ray.elastic.status import Failure, Phase, Status
 
 FROZEN_SECONDS = 5.0
@@ -14,7 +15,11 @@ STUCK_SECONDS = 20.0
 STUCK_STEPS = 10
 SLOW_PHASE_SECONDS = 1800.0
 LEAVE_SECONDS = 15.0
+# A replica finishes its own rows before it leaves, which may take this many steps' time.
+ROWS_STEPS = 1.5
 NOT_BEGUN = Status()
+
+CanSpare = Callable[[list[Worker]], bool]
 
 
 class Loss(NamedTuple):
@@ -63,7 +68,7 @@ class Group:
 
     @property
     def has_replicas(self) -> bool:
-        return self.first.replicas > 1
+        return any(status.replicas > 1 for status in self.statuses)
 
     @property
     def can_resize(self) -> bool:
@@ -115,6 +120,12 @@ class Group:
         """The ranks that have neither left nor been lost."""
         return [rank for rank, each in enumerate(self.statuses) if not (each.outcome or rank in self.lost)]
 
+    def missing(self) -> frozenset[int]:
+        """The ranks that their replicas must not wait for. In the end that is all: a link may be broken."""
+        failed = [rank for rank, failure in self.failures.items() if not failure.from_peer]
+        is_overdue = self._liveness.silence(self._over_since) > self._rows_seconds + LATE_SECONDS
+        return frozenset([*self.lost, *failed, *(self.inside() if is_overdue else ())])
+
     def silent_nodes(self) -> list[Node]:
         return [node for node in self.nodes if self._liveness.is_silent(node)]
 
@@ -146,12 +157,15 @@ class Group:
 
     # Each of these gives up some ranks, and returns those whose process must go.
 
-    def lose_frozen(self) -> list[Worker]:
+    def lose_frozen(self, can_spare: CanSpare) -> list[Worker]:
         stopped = [rank for rank in self.inside() if self.workers[rank].is_stopped]
         if stopped:
             self._last_seen_stopped = self._liveness.now
         limit = ALL_FROZEN_SECONDS if len(stopped) == len(self.workers) > 1 else FROZEN_SECONDS
         frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
+        if frozen and not can_spare([self.workers[rank] for rank in stopped]):
+            limit = SILENCE_LIMIT_SECONDS
+            frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
         self._several_were_stopped = len(stopped) > 1 or (bool(stopped) and self._several_were_stopped)
         return self._lose(frozen, Loss(f"was frozen for {limit:.0f} s", not self._several_were_stopped))
 
@@ -181,18 +195,23 @@ class Group:
         silent = [rank for rank in self.inside() if self._liveness.is_silent(self.workers[rank].node)]
         self._lose(silent, WENT_SILENT)
 
-    def lose_slow_leavers(self) -> list[Worker]:
+    def lose_slow_leavers(self, can_spare: CanSpare) -> list[Worker]:
         """A group that leaves in good order has time to finish its checkpoint."""
         is_saving = any(
             each.is_saving or each.phase == Phase.SAVING for each in self.statuses if not each.outcome
         )
         limit = SLOW_PHASE_SECONDS if is_saving and not self.is_broken else LEAVE_SECONDS
-        if any(each.replicas > 1 for each in self.statuses):  # they finish their rows, and hold the state
-            limit = max(limit, STUCK_STEPS * self.step_seconds or SLOW_PHASE_SECONDS)
-        if self._liveness.silence(self._over_since) <= max(limit, 2 * self.step_seconds):
+        limit = max(limit + self._rows_seconds, 2 * self.step_seconds)
+        if (overdue := self._liveness.silence(self._over_since) - limit) <= 0:
             return []
         slow = [rank for rank in self.inside() if not self._liveness.is_late(self.workers[rank].node)]
+        if overdue <= SILENCE_LIMIT_SECONDS and not can_spare([self.workers[rank] for rank in slow]):
+            return []
         return self._lose(slow, SLOW_TO_LEAVE)
+
+    @property
+    def _rows_seconds(self) -> float:
+        return ROWS_STEPS * (self.step_seconds or LEAVE_SECONDS) if self.has_replicas else 0
 
     def _lose(self, ranks: list[int], loss: Loss) -> list[Worker]:
         self.lost |= dict.fromkeys(ranks, loss)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from forge_ray.checkpoint.snapshot_store import Inventory
 from forge_ray.elastic.messages import Action, NodeHeard, NodeUnreachable, Tier, WorkerHeard
-from forge_ray.elastic.status import Machine, Status
+from forge_ray.elastic.status import HeldShard, Machine, Status
 
 HEARTBEAT_SECONDS = 0.5
 # Nothing new is entrusted to a node that is late.
@@ -46,6 +46,8 @@ class Worker:
     heard: float
     back: float = -math.inf  # when it was last heard after being late
     status: Status = field(default_factory=Status)
+    held: tuple[HeldShard, ...] = ()  # its last word of them from outside an update
+    rank: int = 0  # in its last group
     is_gone: bool = False
 
     @property
@@ -95,6 +97,10 @@ class Liveness:
         worker.node.workers.remove(worker)
         del self.workers[worker.id]
 
+    def give_ranks(self, workers: list[Worker]) -> None:
+        for rank, worker in enumerate(workers):
+            worker.rank = rank
+
     def remove_node(self, node: Node, *, has_died: bool) -> None:
         node.is_dead = has_died
         del self.nodes[node.id]
@@ -108,7 +114,11 @@ class Liveness:
         if worker := self.workers.get(event.worker):
             if self.now - worker.heard > LATE_SECONDS:
                 worker.back = self.now
-            worker.status, worker.heard = event.status, self.now
+            status = event.status
+            worker.status, worker.heard = status, self.now
+            is_updating = status.replicas > 1 and status.restored and not (status.held or status.outcome)
+            if not is_updating:
+                worker.held = status.held
             self._hear(worker.node)
 
     def node_heard(self, event: NodeHeard) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection
 
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.event_log import EventLog
-from forge_ray.elastic.group import ALL_FROZEN_SECONDS, LEAVE_SECONDS
+from forge_ray.elastic.group import ALL_FROZEN_SECONDS, LEAVE_SECONDS, ROWS_STEPS, CanSpare
 from forge_ray.elastic.health import Health
 from forge_ray.elastic.links import Links
-from forge_ray.elastic.liveness import SILENCE_LIMIT_SECONDS, Liveness, Node, Outbox, Worker
+from forge_ray.elastic.liveness import LATE_SECONDS, SILENCE_LIMIT_SECONDS, Liveness, Node, Outbox, Worker
 from forge_ray.elastic.status import Failure, Machine
 from forge_ray.errors import ForgeError
 
@@ -135,19 +135,20 @@ class Membership:
 
     # Getting workers, and letting them go.
 
-    def recruit(self, wanted: list[Worker], ranked: Collection[Worker], suspect: Machine | None) -> None:
-        """Let go of the useless, warm up the wanted, and ask for more."""
+    def recruit(self, wanted: list[Worker], needed: Collection[Worker], suspect: Machine | None) -> None:
+        """Let go of the useless, unless they are `needed`, warm up the wanted, and ask for more."""
         self._judge_deaths_in_warm_up()
         liveness, settings, is_wanted = self._liveness, self._settings, set(wanted)
         trusted = len(wanted) - len(self._distrusted(wanted, suspect))
-        for worker in [each for each in liveness.workers.values() if each not in ranked]:
+        for worker in [each for each in liveness.workers.values() if each not in needed]:
             is_surplus = trusted >= settings.max_workers and worker not in is_wanted
             if not worker.status.is_warm and isinstance(failure := worker.status.outcome, Failure):
                 self.release(worker)
                 self._failed_to_start(worker, failure)
             elif worker.tier.level < self._tier:
-                if not any(each in ranked for each in worker.node.workers):
+                if not any(each in needed for each in worker.node.workers):
                     self._avoid(worker.machine, f": {worker.tier.why_left_out}")
+                    self.release(worker)
             elif self._is_useless(worker) or (is_surplus and self._can_hand_back(worker)):
                 self.release(worker)
         for worker in wanted:
@@ -161,7 +162,7 @@ class Membership:
             self._request = request
             self._outbox.send(request)
 
-    def abort_leftovers(self, ended_attempt: int) -> None:
+    def abort_leftovers(self, ended_attempt: int, can_spare: CanSpare) -> None:
         """Workers that were silent when their group ended, and answer again."""
         now = self._liveness.now
         self._leftovers = {
@@ -171,10 +172,15 @@ class Membership:
             if self._liveness.answers(each)
         }
         for worker, since in self._leftovers.items():
-            if now - since > LEAVE_SECONDS:
+            status = worker.status
+            waited = now - since - (ROWS_STEPS * status.step_seconds if status.replicas > 1 else 0)
+            if waited > SILENCE_LIMIT_SECONDS or (
+                waited > LEAVE_SECONDS and can_spare(list(self._leftovers))
+            ):
                 self.release(worker)
-            else:
-                self._outbox.repeat(m.Abort(worker.id, worker.status.attempt))
+            else:  # named, it no longer waits for the rest of its replica
+                named = frozenset([worker.rank] if waited > LATE_SECONDS else [])
+                self._outbox.repeat(m.Abort(worker.id, status.attempt, named))
 
     def hold_too_few(self, workers: list[Worker], idle_since: float) -> None:
         """For a while. Then another job may have them."""
@@ -219,7 +225,8 @@ class Membership:
 
     def _is_useless(self, worker: Worker) -> bool:
         is_frozen = worker.stopped_seconds >= ALL_FROZEN_SECONDS
-        return worker.node.id in self.draining or is_frozen or self._liveness.is_mute(worker)
+        is_unwelcome = worker.node.id in self.draining or (worker.is_idle and worker.node.id in self._avoided)
+        return is_unwelcome or is_frozen or self._liveness.is_mute(worker)
 
     def _can_hand_back(self, worker: Worker) -> bool:
         """Not one of a higher tier, or one whose device or node is bad, since Ray would hand it out again."""
@@ -238,7 +245,8 @@ class Membership:
             self._log.say("excluded", f"Leaving out {machine}{why}", node_id=machine.node_id)
             self._outbox.send(m.AvoidNode(machine.node_id))
         if node := self._liveness.nodes.get(machine.node_id):
-            self.release(*(each for each in node.workers if each.is_idle or not each.status.is_warm))
+            unused = [each for each in node.workers if each.is_idle or not each.status.is_warm]
+            self.release(*(each for each in unused if not each.held))
 
     def _raise_tier(self) -> None:
         if not self._has_newcomers:

@@ -1,39 +1,19 @@
 """Where the run's newest state is, and what must happen before a group may start from it."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from forge_ray.checkpoint.catalog import LastSave
-from forge_ray.checkpoint.snapshot_store import Snapshot, newest_complete
+from forge_ray.checkpoint.snapshot_store import Snapshot
+from forge_ray.elastic.copies import Branch, Copy, Replica, step_of
 from forge_ray.elastic.group import Group
 from forge_ray.elastic.links import Links
 from forge_ray.elastic.liveness import SILENCE_LIMIT_SECONDS, Liveness, Node, Outbox, Worker
 from forge_ray.elastic.messages import FenceStorage, FenceStores, SaveEnded, SaveReplica, SaveSnapshot
-from forge_ray.elastic.status import HeldShard, Status, Version
+from forge_ray.elastic.status import Status
 
 SAVE_AGAIN_SECONDS = 5.0
-
-
-class Replica(NamedTuple):
-    """A complete copy of the state in workers' memory."""
-
-    version: Version
-    shards: list[tuple[Worker, HeldShard]]
-
-
-Copy = Replica | Snapshot
-
-
-def has_every_shard(workers: Iterable[Worker]) -> bool:
-    """Of some replica. While they train, their last words may be of different steps."""
-    shards = Counter((held.replica, held.shards) for worker in workers for held in worker.status.held)
-    return any(count == needed for (_, needed), count in shards.items())
-
-
-def _version(copy: Copy) -> Version:
-    return copy.version if isinstance(copy, Replica) else Version(*copy.generation[:2])
 
 
 class Recovery:
@@ -45,10 +25,14 @@ class Recovery:
         self._known_saves = {last_save}
         self._failed_saves: deque[float] = deque([-math.inf], maxlen=10)  # when
         self._attempt = self._fence_asked = self._fence_written = 0
-        self._branch = Version(0, 0)  # the last attempt that made a step, and the step that it began from
+        self._branch = Branch()
 
-    def group_stepped(self, group: Group) -> None:
-        self._branch = Version(group.attempt, group.first.restored[0] if group.first.restored else 0)
+    def note_steps(self, group: Group) -> None:
+        """Any rank's word counts, since rank 0 may be out of reach."""
+        if group.attempt > self._branch.attempt:
+            stepped = (each.restored for each in group.statuses if each.first_step_began is not None)
+            if restored := next(stepped, None):
+                self._branch = Branch(group.attempt, restored[0])
 
     def group_formed(self, attempt: int) -> None:
         self._attempt, self.held_up_since = attempt, math.inf
@@ -80,9 +64,7 @@ class Recovery:
         if self.is_worth_waiting():
             return False
         copy = self.reachable_by(workers)
-        # Replicas are at most one step apart, and that step is made again sooner than it is saved.
-        is_enough = self._step_of(self.unsaved()) <= self._step_of(copy) + isinstance(copy, Replica)
-        if not is_enough or (self.is_saving and not copy):
+        if self._is_ahead(self.unsaved(), of=copy) or (self.is_saving and not copy):
             self.save()  # it reaches them through storage
             return False
         return not ended or self.fence_storage(ended)
@@ -98,37 +80,22 @@ class Recovery:
         self._fence_written = max(self._fence_written, attempt)
 
     def reachable_by(self, workers: list[Worker]) -> Copy | None:
-        stores = self._liveness.answering_stores()
-        return self._newest_copy(self._links.reached_by({worker.node for worker in workers}, stores), workers)
+        nodes, stores = {worker.node for worker in workers}, self._liveness.answering_stores()
+        return self._newest(self._replicas_at_rest(workers), self._links.reached_by(nodes, stores))
 
     def is_worth_waiting(self) -> bool:
-        """Whether silent nodes hold state that is more than one snapshot ahead of what the others have."""
+        """Whether those that do not answer hold much newer state than the others have."""
         liveness = self._liveness
-        workers = [worker for worker in liveness.workers.values() if worker.status.held]
-        heard = [worker for worker in workers if not liveness.is_silent(worker.node)]
-        if has_every_shard(worker for worker in heard if self._is_on_the_branch(worker)):
-            return False
-        awaited = [each for each in workers if liveness.now - each.node.heard < SILENCE_LIMIT_SECONDS]
-        if has_every_shard(awaited := list(filter(self._is_on_the_branch, awaited))):
-            newest = max(held.version.step for worker in awaited for held in worker.status.held)
-            if newest > self._step_of(self._newest(liveness.answering_stores())):
-                return True
-        silent = [
-            node
-            for node in liveness.nodes.values()
-            if node.inventory
-            and liveness.store_is_silent(node)
-            and liveness.now - node.store_heard < SILENCE_LIMIT_SECONDS
-        ]
-        if not silent:
-            return False
-        answering = liveness.answering_stores()
-        at_hand = self._newest(answering)
-        if self._step_of(self._newest([*answering, *silent])) <= self._step_of(at_hand):
-            return False
-        # A store holds two generations, so one that it still has is at most one behind.
-        held = {generation for node in silent for generation, _ in node.inventory}
-        return not (at_hand and at_hand.generation in held)
+        answering = filter(liveness.answers, liveness.workers.values())
+        at_hand = self._newest(self._branch.replicas(answering), liveness.answering_stores())
+        stores = [node for node in liveness.nodes.values() if self._is_awaited(node.store_heard)]
+        awaited = self._newest(self._awaited_replicas(), stores)
+        if isinstance(at_hand, Snapshot) and isinstance(awaited, Snapshot):
+            # A store holds two generations, so one that it still has is at most one behind.
+            silent = filter(liveness.store_is_silent, stores)
+            if any(generation == at_hand.generation for node in silent for generation, _ in node.inventory):
+                return False
+        return self._is_ahead(awaited, of=at_hand)
 
     # Keeping what is only in memory.
 
@@ -140,20 +107,26 @@ class Recovery:
             return True
         return any(generation.step > self.last_save.step for generation, _ in node.inventory)
 
-    def holders(self) -> list[Worker]:
-        """Between groups: the workers that may hold something that is safe nowhere else."""
-        return [
-            worker
-            for worker in self._liveness.workers.values()
-            if any(held.version.step > self.last_save.step for held in worker.status.held)
-        ]
+    def holders(self) -> set[Worker]:
+        """Between groups: the workers whose replicas are newer than the last checkpoint."""
+        unsaved = (each for each in self._awaited_replicas() if each.version.step > self.last_save.step)
+        return {worker for replica in unsaved for worker, _ in replica.shards}
+
+    def try_to_spare(self, workers: list[Worker]) -> bool:
+        """Whether the run's state outlives them, on others that answer. If not, it is saved meanwhile."""
+        liveness, spared = self._liveness, set(workers)
+        others = [each for each in liveness.workers.values() if each not in spared and liveness.answers(each)]
+        left = self._newest(self._branch.replicas(others), liveness.answering_stores())
+        if are_needed := self._is_ahead(self._newest(self._awaited_replicas(), ()), of=left):
+            self.save()
+        return not are_needed
 
     def unsaved(self) -> Copy | None:
         """State that is within reach, and only in memory."""
         liveness = self._liveness
-        workers = [worker for worker in self.holders() if not liveness.is_silent(worker.node)]
-        copy = self._newest_copy(liveness.answering_stores(), workers)
-        return copy if self._step_of(copy) > self.last_save.step else None
+        answering = filter(liveness.answers, liveness.workers.values())
+        copy = self._newest(self._replicas_at_rest(answering), liveness.answering_stores())
+        return copy if self._is_ahead(copy, of=None) else None
 
     def save(self) -> None:
         is_due = not self.is_saving and self._liveness.now >= self._failed_saves[-1] + SAVE_AGAIN_SECONDS
@@ -175,35 +148,25 @@ class Recovery:
     def failed_saves_since(self, time: float) -> int:
         return sum(when > time for when in self._failed_saves)
 
-    def _newest(self, nodes: Iterable[Node]) -> Snapshot | None:
-        """The newest complete snapshot on these nodes, unless storage has newer state."""
-        snapshot = newest_complete({node.id: node.inventory for node in nodes if node.inventory})
-        return snapshot if snapshot and snapshot.generation.step >= self.last_save.step else None
+    # Comparing copies. None stands for the last checkpoint.
 
-    def _newest_copy(self, nodes: Iterable[Node], workers: Iterable[Worker]) -> Copy | None:
-        """Of equals the replica, which needs no loading."""
-        shards: defaultdict[tuple[Version, object], list[tuple[Worker, HeldShard]]] = defaultdict(list)
-        for worker in workers:
-            for held in worker.status.held:
-                if held.version.step >= self.last_save.step and self._continues_the_branch(held.version):
-                    shards[held.version, held.replica].append((worker, held))
-        copies: list[Copy | None] = [
-            Replica(version, sorted(found, key=lambda each: each[1].shard))
-            for (version, _), found in shards.items()
-            if len(found) == found[0][1].shards
-        ]
-        return max(filter(None, [*copies, self._newest(nodes)]), key=_version, default=None)
+    def _newest(self, replicas: list[Replica], stores: Iterable[Node]) -> Copy | None:
+        """Of equals a replica, which needs no loading."""
+        copies: list[Copy | None] = [*sorted(replicas, key=lambda each: each.version, reverse=True)]
+        newest = max(filter(None, [*copies, self._branch.snapshot(stores)]), key=step_of, default=None)
+        return newest if newest and step_of(newest) >= self.last_save.step else None
 
-    def _continues_the_branch(self, version: Version) -> bool:
-        """Not where a group trained on out of sight, and the run has gone back behind those steps."""
-        return version.attempt >= self._branch.attempt or version.step <= self._branch.step
+    def _is_ahead(self, copy: Copy | None, *, of: Copy | None) -> bool:
+        """A fault can leave replicas one step apart, and that step is redone sooner than it is fetched."""
+        leeway = 1 if isinstance(copy, Replica) and isinstance(of, Replica) else 0
+        return copy is not None and step_of(copy) > (step_of(of) if of else self.last_save.step) + leeway
 
-    def _is_on_the_branch(self, worker: Worker) -> bool:
-        """Not a worker that has come back with the state of long ago."""
-        return any(
-            held.version.attempt >= self._branch.attempt or held.version.step == self._branch.step
-            for held in worker.status.held
-        )
+    def _replicas_at_rest(self, workers: Iterable[Worker]) -> list[Replica]:
+        return [replica for replica in self._branch.replicas(workers) if replica.is_at_rest]
 
-    def _step_of(self, copy: Copy | None) -> int:
-        return _version(copy).step if copy else self.last_save.step
+    def _awaited_replicas(self) -> list[Replica]:
+        workers = self._liveness.workers.values()
+        return self._branch.replicas(each for each in workers if each.held and self._is_awaited(each.heard))
+
+    def _is_awaited(self, last_heard: float) -> bool:
+        return last_heard > -math.inf and self._liveness.silence(last_heard) < SILENCE_LIMIT_SECONDS

@@ -6,6 +6,7 @@ import pytest
 
 from forge_ray.elastic import group
 from forge_ray.elastic.controller import Controller
+from forge_ray.elastic.copies import Branch
 from forge_ray.elastic.failures import FailurePolicy, Verdict
 from forge_ray.elastic.links import Links
 from forge_ray.elastic.membership import Membership
@@ -107,7 +108,45 @@ def blame_starts_without_storage(patch):
     patch.setattr(Membership, "_failed_to_start", whatever_the_cause)
 
 
+def go_back_though_a_replica_lives(patch):
+    patch.setattr(Branch, "replicas", lambda self, workers: [])
+
+
+def release_the_only_holders(patch):
+    patch.setattr(Recovery, "holders", lambda self: set())
+
+
+def kill_the_only_holders_for_being_slow(patch):
+    patch.setattr(Recovery, "try_to_spare", lambda self, workers: True)
+
+
+def wait_for_a_stall_beside_a_replica(patch):
+    patch.setattr(Controller, "_can_spare_the_silent", lambda self, group, wanted: False)
+
+
+def forget_that_the_run_went_back(patch):
+    patch.setattr(Branch, "includes", lambda self, version: True)
+
+
+def replicated(*arguments, **rest):
+    return scenario(*arguments, replica_nodes=1, checkpoint_seconds=600, **rest)
+
+
 MISTAKES = {
+    go_back_though_a_replica_lives: ("replicas", replicated(3, 2, 1, 6, (5, "kill_node"))),
+    release_the_only_holders: (
+        "replicas",
+        replicated(2, 2, 2, 8, (5, "better_nodes"), (0, "storage_outage", 5), (15, "storage_outage", 45)),
+    ),
+    kill_the_only_holders_for_being_slow: (
+        "replicas",
+        replicated(2, 2, 1, 4, (5, "crash"), slow_leavers=0.5),
+    ),
+    wait_for_a_stall_beside_a_replica: ("replicas", replicated(3, 2, 1, 6, (5, "vanish"), step_seconds=15)),
+    forget_that_the_run_went_back: (
+        "branch",
+        replicated(2, 1, 1, 2, (5, "cut_from_head", 130), (1, "join"), ray_bears=600),
+    ),
     take_silence_for_death: ("state", scenario(3, 2, 1, 6, (5, "head_blip"))),
     never_wait_for_silent_state: ("state", scenario(3, 2, 1, 7, (15, "head_blip"), on_head=1)),
     never_fence_storage: ("one writer", scenario(4, 2, 2, 2, (5, "cut_from_head", 50), checkpoint_seconds=2)),

@@ -1,5 +1,7 @@
 """The faults. Each chooses its victim when it strikes, and says how much longer than usual it may cost."""
 
+from functools import partial
+
 from forge_ray.elastic import messages as m
 from tests.elastic.simulator.invariants import HANG_SECONDS, SILENCE_SECONDS
 from tests.elastic.simulator.machines import NEVER, Cut
@@ -66,6 +68,7 @@ def _freeze(world, workers, seconds):
             worker.is_frozen = False
 
     for worker in workers:
+        worker.frozen_since = worker.frozen_since if worker.is_frozen else world.now
         worker.is_frozen = True
     _lasting(world, f"workers {[each.id for each in workers][:8]} are frozen", seconds, thaw, cost=15)
 
@@ -87,6 +90,7 @@ def freeze_all(world, seconds=None):
 def hang(world):
     """Only in our trainer: a user's function may do anything for half an hour."""
     stepping = [each for each in _workers(world) if each.run and each.run.last_step_ended]
+    stepping = [each for each in stepping if not each.run.is_saving_last]
     for worker in _some(world, stepping if world.schedule.function == "trainer" else []):
         world.note(f"FAULT: worker {worker.id} hangs")
         worker.is_hung = True
@@ -98,17 +102,19 @@ def kill_node(world):
     for host in _some(world, _hosts(world), 2):
         world.note(f"FAULT: {host.id} is killed")
         world.switch_off(host, refuses=True)
-        world.after(0.3, world.probe_port, host)
         world.checks.disturbed()
         _replace(world, host)
 
 
 def vanish(world):
-    for host in _some(world, _hosts(world), 2):
+    hosts, was_calm = _some(world, _hosts(world), 2), world.checks.is_calm()
+    for host in hosts:
         world.note(f"FAULT: {host.id} vanishes")
         world.switch_off(host)
         world.checks.disturbed(SILENCE_SECONDS)
         _replace(world, host)
+    if was_calm:
+        world.checks.vanished(hosts)
 
 
 def pause(world, seconds=None):
@@ -146,18 +152,21 @@ def _drain(world, host):
 
 
 def drain(world):
-    def end(host):
-        world.switch_off(host, refuses=True)
-        world.after(0.3, world.probe_port, host)
-
     for host in _some(world, _hosts(world)):
         _drain(world, host)
-        _lasting(world, f"{host.id} is drained", 15, lambda host=host: end(host), cost=0)
+        _lasting(world, f"{host.id} is drained", 15, partial(world.switch_off, host, refuses=True), cost=0)
         _replace(world, host)
 
 
 def join(world):
     world.note(f"{world.add_host(world.schedule.per_node).id} joins")
+    world.checks.disturbed()
+
+
+def better_nodes(world):
+    """As many again, of a higher tier."""
+    for _ in range(world.schedule.nodes):
+        world.add_host(world.schedule.per_node).tier = 1
     world.checks.disturbed()
 
 
@@ -197,7 +206,16 @@ def cut_from_head(world, seconds=None):
 
 
 def head_blip(world, seconds=None):
-    _cut(world, {world.head}, _hosts(world), seconds or world.rng.choice([2, 5, 12, 12, LONGEST_BLIP]))
+    lengths = [2, 5, 12, 12, LONGEST_BLIP, world.schedule.ray_bears - 1]
+    _cut(world, {world.head}, _hosts(world), seconds or world.rng.choice(lengths))
+
+
+def flicker(world):
+    """Some hosts, or the head, lose every link for a second. Two in a row would be more than that."""
+    if world.now - world.flickered > 5:
+        world.flickered, hosts = world.now, _hosts(world)
+        one = set(world.rng.choice([[world.head], _some(world, hosts, len(hosts))]))
+        _cut(world, one, {world.head, *hosts} - one, 1)
 
 
 def storage_outage(world, seconds=None):

@@ -7,7 +7,13 @@ size        Once the faults are over, the group grows to the largest set that ca
 state       No group starts from less than a checkpoint that the head was told of, or a snapshot that is
             complete on the stores that it hears. No working store is ended while the newest state needs it.
             For a minute, a group starts at most one snapshot behind what silent stores are known to hold.
-            A blip at the head redoes nothing, unless the head itself trains.
+            A blip at the head redoes nothing, unless the head itself trains with no other replica.
+            A blip of one second, anywhere, changes nothing.
+replicas    No group starts more than one step behind a complete replica on workers that the head hears.
+            Workers that hold the only unsaved state are not released, unless they hang or have been frozen
+            for a minute. If a replica and min_workers survive, a vanished node is given up within 3 s.
+branch      Once the head has heard a group step, no later one starts from an earlier attempt's state beyond
+            the step that this group went back to.
 one writer  Once a group has been started, an earlier one commits no step that it made afterwards, and cannot
             change the stores that the new one loads from. No worker is in two groups.
 blame       A device has no more offences than it had faults of its own.
@@ -24,6 +30,7 @@ from forge_ray.elastic.controller import TooFewWorkers
 from forge_ray.elastic.failures import KeepsFailing
 from forge_ray.elastic.health import QUARANTINE_SECONDS
 from forge_ray.errors import Interrupted
+from tests.elastic.simulator.replicas import complete_versions
 
 # The bound: a slow leaver or a failed join, a new worker and a save, and this many steps.
 USUAL_SECONDS, USUAL_STEPS = 50, 4
@@ -34,6 +41,7 @@ WAIT_SECONDS = 200  # cluster.wait_seconds
 SLOW_SECONDS = 1000
 LONGEST_SECONDS = 5000
 CRASHES_TO_QUARANTINE = 6
+GIVE_UP_SECONDS = 3
 
 
 class Violation(AssertionError):
@@ -61,10 +69,14 @@ class Checks:
         self._reasons_to_end, self._has_failed_to_save = set(), False
         self._crashes_with_peers = self._capacity = 0
         self._is_capacity_stale = True
+        self._branch = (0, 0)  # the last attempt that the head heard step, and the step that it began from
+        self._given_up, self._settled, self._disturbances = set(), 0, 0
 
     def disturbed(self, extra_seconds=0):
         now = self._disturbed = self.world.now
         self._excused_until = max(self._excused_until, now + extra_seconds)
+        self._disturbances += 1
+        self._settled = max(self._settled, now + extra_seconds)
         self._is_capacity_stale = True
 
     def store_froze(self):
@@ -99,7 +111,7 @@ class Checks:
                 {
                     host: sum(map(self._is_healthy, host.devices))
                     for host in self.world.hosts.values()
-                    if host.dark_since is None and not host.is_draining
+                    if host.dark_since is None and not (host.is_draining or host.is_avoided)
                 }
             )
         return self._capacity
@@ -172,9 +184,84 @@ class Checks:
         is_own = run.replaced_at_step is None or step <= run.replaced_at_step
         require(is_own, "one writer", f"attempt {run.attempt} was replaced, and committed step {step}")
 
+    def head_hears(self, worker, status):
+        worker.last_heard = self.world.now
+        if status.last_save:
+            self.told_step = max(self.told_step, status.last_save.step)
+        if status.first_step_began and status.attempt > max(self._branch[0], self.ended_attempt):
+            self._branch = (status.attempt, status.restored[0])
+
+    def _is_on_branch(self, version):
+        return version.attempt >= self._branch[0] or version.step <= self._branch[1]
+
+    def _newest_snapshot(self, inventories):
+        return newest_complete(
+            {
+                node: {key: receipt for key, receipt in inventory.items() if self._is_on_branch(key[0])}
+                for node, inventory in inventories.items()
+            }
+        )
+
     def _newest(self, stores):
-        snapshot = newest_complete({store.host.id: store.inventory for store in stores})
+        snapshot = self._newest_snapshot({store.host.id: store.inventory for store in stores})
         return snapshot.generation.step if snapshot else 0
+
+    def _newest_replica(self, workers):
+        return max((each.step for each in complete_versions(workers) if self._is_on_branch(each)), default=0)
+
+    def _living_workers(self):
+        hosts = [host for host in self.world.hosts.values() if not host.is_given_up]
+        return [each for host in hosts for each in host.workers if not each.is_released]
+
+    def _heard_workers(self):
+        now = self.world.now
+        return [each for each in self._living_workers() if each.is_heard(now) and now - each.last_heard < 2]
+
+    def worker_is_released(self, worker):
+        world, now = self.world, self.world.now
+        is_lost = worker.is_hung or (worker.is_frozen and now - worker.frozen_since > SILENCE_SECONDS - 1)
+        is_out_of_reach = not worker.is_frozen and not worker.is_heard(now)
+        if not worker.held or is_lost or is_out_of_reach:
+            return
+        elsewhere = [
+            world.storage.step,
+            *(run.step for run in world.runs[-1:] if not run.closed and worker.run is not run),
+        ]
+        if max(held.version.step for held in worker.held) <= max(elsewhere):
+            return
+        living = [each for each in self._living_workers() if not each.is_hung]
+        if worker.version in complete_versions(each for each in living[:24] if each is not worker):
+            return  # a short cut for large clusters
+        stores = [host.store for host in world.hosts.values() if host.store and not host.is_given_up]
+        others = self._newest_replica(each for each in living if each is not worker)
+        without = max(*elsewhere, self._newest(stores), others and others + 1)
+        with_it = self._newest_replica(each for each in living if each.is_frozen or each.is_heard(now))
+        require(without >= with_it, "replicas", f"step {with_it} was destroyed with worker {worker.id}")
+
+    def is_calm(self):
+        """Whether a group trains, with no fault in the recent past."""
+        world = self.world
+        run = world.runs[-1] if world.runs else None
+        is_training = run and run.last_step_ended and not (run.closed or run.leave or run.behind)
+        is_well = not (world.network.cuts or self.flawed or self._reasons_to_end or self._own_faults)
+        return (
+            is_training and is_well and world.now > self._settled + 2 and all(each.runs for each in run.ranks)
+        )
+
+    def vanished(self, hosts):
+        def check():
+            is_given_up = run.attempt in self._given_up
+            require(is_given_up or self._disturbances > known, "replicas", "a vanished node is waited for")
+
+        run, known = self.world.runs[-1], self._disturbances
+        left = [rank for rank in run.ranks if rank.host not in hosts and not rank.host.is_draining]
+        can_go_on = run.replicas > 1 and complete_versions(left) and len(left) >= self.schedule.min_workers
+        if can_go_on and not run.hosts.isdisjoint(hosts):
+            self.world.after(GIVE_UP_SECONDS, check)
+
+    def gave_up(self, attempt, lost):
+        if lost:
+            self._given_up.add(attempt)
 
     def _heard_stores(self):
         stores, now = (host.store for host in self.world.hosts.values()), self.world.now
@@ -182,11 +269,16 @@ class Checks:
 
     def group_starts(self, run):
         world, schedule, snapshot = self.world, self.schedule, run.order.snapshot
-        step = snapshot.generation.step if snapshot else world.storage.step
+        version = run.order.replica or (snapshot and snapshot.generation)
+        step = version.step if version else world.storage.step
+        require(not version or self._is_on_branch(version), "branch", f"{version} is beyond {self._branch}")
+        newest = self._newest_replica(self._heard_workers())
+        require(step >= newest - 1, "replicas", f"attempt {run.attempt} starts from {step}, not {newest}")
         heard = max(self._newest(self._heard_stores()), self.told_step)
         require(step >= heard, "state", f"attempt {run.attempt} starts from step {step}, not {heard}")
-        if run.uses_steps and schedule.has_only("head_blip", "join") and not schedule.on_head:
-            require(step >= self.furthest or self._lost_a_node(), "state", "a blip cost steps")
+        if run.uses_steps and schedule.has_only("head_blip", "join"):
+            is_excused = schedule.on_head and not all(each.replicas > 1 for each in world.runs)
+            require(step >= self.furthest or is_excused or self._lost_a_node(), "state", "a blip cost steps")
         least = self._one_behind_the_silent()
         require(
             step >= least, "state", f"attempt {run.attempt} starts from {step}, and silent nodes have more"
@@ -205,7 +297,7 @@ class Checks:
         now, hosts = self.world.now, self.world.hosts.values()
         stores = [host.store for host in hosts if host.store and not host.is_given_up]
         told = {each.host.id: each.told for each in stores if now - each.last_heard < SILENCE_SECONDS - 1}
-        if not (snapshot := newest_complete(told)):
+        if not (snapshot := self._newest_snapshot(told)):
             return 0
         run = self.world.runs[snapshot.generation.attempt - 1]
         return max(
@@ -221,7 +313,9 @@ class Checks:
             hosts = [each for each in self.world.hosts.values() if each.store and not each.is_given_up]
             with_it = self._newest(each.store for each in hosts)
             without = max(
-                self._newest(each.store for each in hosts if each is not host), self.world.storage.step
+                self._newest(each.store for each in hosts if each is not host),
+                self.world.storage.step,
+                self._newest_replica(self._living_workers()),
             )
             require(without >= with_it, "state", f"step {with_it} was destroyed with the store of {host.id}")
 
@@ -231,7 +325,7 @@ class Checks:
             require(is_slow or count <= self._own_faults[device], "blame", f"{device} {offences[-1]['what']}")
 
     def logged(self, log):
-        if log.kind == "fault" and self.schedule.has_only("join"):
+        if log.kind == "fault" and self.schedule.has_only("join", "flicker"):
             raise Violation("progress", f"a healthy group was broken: {log.message}")
         if log.kind == "excluded" and self.schedule.has_only("slow_device"):
             require(self.world.now - self._excluded > QUARANTINE_SECONDS, "quarantine", "it is told again")
@@ -244,7 +338,7 @@ class Checks:
         world = self.world
         if ending == "finished":
             return require(world.storage.step >= world.last_step, "ending", "it has not finished")
-        in_memory = self._newest(self._heard_stores())
+        in_memory = max(self._newest(self._heard_stores()), self._newest_replica(self._heard_workers()))
         is_orderly = ending == "stopped" or isinstance(ending, Interrupted)
         is_saved = world.storage.step >= in_memory
         require(

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from forge_ray.checkpoint.snapshot_store import SnapshotStore
-from forge_ray.elastic.status import Status
+from forge_ray.checkpoint.snapshot_store import Generation, SnapshotStore
+from forge_ray.elastic.status import HeldShard, Status
 
 NEVER = math.inf
 
@@ -24,7 +24,7 @@ class Host:
     is_draining: bool = False
     is_avoided: bool = False
     dark_since: float | None = None
-    probed: float = 0
+    tier: int = 0
 
     @property
     def runs(self):
@@ -71,6 +71,10 @@ class Store(Actor):
         self.inventory = self.shards.inventory(self.fenced)
         return generation.attempt > self.fenced
 
+    def clear(self, attempt):
+        self.shards.make_room(Generation(attempt, 0, 0), None)
+        self.inventory = self.shards.inventory(self.fenced)
+
     def fence(self, attempt):
         self.fenced = max(self.fenced, attempt)
         self.inventory = self.shards.inventory(self.fenced)
@@ -83,6 +87,16 @@ class Process(Actor):
         self.status = Status()  # while it is in no group
         self.run = None
         self.has_arrived = self.is_warming = self.is_hung = self.is_slow = self.is_released = False
+        self.place = self.version = (
+            None  # of its shard: the replica's name, its index, and how many there are
+        )
+        self.earlier = None  # a shard of a replica that was taken apart
+        self.held, self.is_intact = (), False  # whether its replica's own group works
+        self.last_heard = self.frozen_since = -NEVER
+
+    def hold(self, version):
+        self.version = version
+        self.held = tuple(filter(None, [version and HeldShard(version, *self.place), self.earlier]))
 
 
 class Cut(NamedTuple):

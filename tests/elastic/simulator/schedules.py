@@ -22,6 +22,7 @@ FAULTS = {
     "one_way_link": 5,
     "cut_from_head": 6,
     "head_blip": 7,
+    "flicker": 4,
     "storage_outage": 6,
     "kill_train_controller": 2,
     "bad_device": 3,
@@ -59,6 +60,8 @@ class Schedule:
     slow_leavers: float = 0  # their share
     peers_notice: bool = True  # that a rank has closed its connections
     asks_for_all: bool = True
+    replica_nodes: int = 0  # that a replica of our trainer spans. With 0 there are only snapshots.
+    ray_bears: float = 30  # seconds of silence, at least
 
     @property
     def workers(self):
@@ -104,6 +107,8 @@ def draw(seed):
         slow_leavers=rng.choice([0, 0, 0, 0.3]),
         peers_notice=rng.random() < 0.7,
         asks_for_all=max_workers < 10_000 or total > 40,
+        replica_nodes=rng.choices([0, 1, 2], [15, 70, 15])[0] if function == "trainer" else 0,
+        ray_bears=rng.choice([30, 60]),
     )
 
 

@@ -30,7 +30,7 @@ class Run:
             None,
         )
         self.complete = order.snapshot.generation if order.snapshot else None
-        self.snapshot_steps = []
+        self.snapshot_steps, self.replicas, self.rows_end = [], 0, 0
         self.last_save = self.leave = self.replaced_at_step = None
         self.is_saving = self.is_replicating = self.has_saved_headless = self.is_noticing = False
         self.formed = self.snapshot_at = self.checkpoint_at = world.now
@@ -38,7 +38,7 @@ class Run:
         self.start_seconds = world.rng.choice([0.1, 0.1, 1, 3])
         nodes = [rank.host.id for rank in self.ranks]
         self.holders = placement(nodes, dict.fromkeys(nodes, NEVER), 1) if self.uses_steps else None
-        self._statuses, self._is_saving_last = {}, False
+        self._statuses, self.is_saving_last = {}, False
 
     def status(self, rank):
         key = (rank is self.ranks[0], rank in self.behind)
@@ -57,7 +57,8 @@ class Run:
                 start_seconds=self.start_seconds,
                 uses_steps=self.uses_steps and self.restored is not None,
                 reports_checkpoints=not self.uses_steps and self.last_save is not None,
-                has_own_snapshot=bool(self.snapshot_steps),
+                has_own_snapshot=bool(self.last_step_ended if self.replicas > 1 else self.snapshot_steps),
+                replicas=self.replicas if self.joined == len(self.ranks) else 0,
                 is_saving=self.is_saving,
                 last_save=self.last_save if key[0] else None,
                 holders=self.holders if self.restored else None,
@@ -82,7 +83,7 @@ class Run:
         if self.joined == len(self.ranks):
             self.world.after(self.start_seconds, self._load, self.world.now)
 
-    def abort(self, rank):
+    def abort(self, rank, lost):
         if not rank.is_hung:
             self.world.after(SLOW_LEAVE_SECONDS if rank.is_slow else 0.05, self.exit, rank, "aborted")
 
@@ -92,16 +93,19 @@ class Run:
         if not rank.runs and not rank.is_dead:
             self.world.after(0.5, self.exit, rank, outcome)
             return
-        key = (rank is self.ranks[0], rank in self.behind, outcome)
-        if key not in self._statuses:
-            self._statuses[key] = replace(self.status(rank), outcome=outcome, is_saving=False)
-        rank.status, rank.run = self._statuses[key], None
+        rank.status, rank.run = self._last_status(rank, outcome), None
         del self.inside[rank]
         self.closed.add(rank.host)
         self.world.report(rank)
         if self.schedule.peers_notice and not self.is_noticing and outcome not in ("left", "finished"):
             self.is_noticing = True
             self.world.after(0.2, self._notice)
+
+    def _last_status(self, rank, outcome):
+        key = (rank is self.ranks[0], rank in self.behind, outcome)
+        if key not in self._statuses:
+            self._statuses[key] = replace(Run.status(self, rank), outcome=outcome, is_saving=False)
+        return self._statuses[key]
 
     def _exit_all(self, outcome):
         for rank in list(self.inside):
@@ -116,7 +120,10 @@ class Run:
         failure = self._failure("Connection closed by peer", from_peer=True)
         for rank in [each for each in self.inside if self.restored and not (each.is_slow or each.is_hung)]:
             if any(self.world.network.can_talk(rank.host, host) for host in closed):
-                self.exit(rank, failure)
+                self._notice_loss(rank, failure)
+
+    def _notice_loss(self, rank, failure):
+        self.exit(rank, failure)
 
     def _is_held_up(self):
         world = self.world
@@ -143,16 +150,30 @@ class Run:
             return self._exit_all(self._failure("Timed out", from_peer=True))
         if not is_readable or world.network.splits(self.hosts) or not all(rank.runs for rank in self.ranks):
             return world.after(0.5, self._load, since)
+        return self._restore()
+
+    def _restore(self):
+        world, snapshot = self.world, self.order.snapshot
         if not snapshot and world.storage.outages:
             return world.after(3, self._exit_all, self._failure("Storage is down", from_storage=True))
-        self.step = snapshot.generation.step if snapshot else world.storage.step
-        self.restored = (self.step, "snapshot" if snapshot else "checkpoint" if self.step else "start")
+        step = snapshot.generation.step if snapshot else world.storage.step
+        return self._begin(step, "snapshot" if snapshot else "checkpoint" if step else "start")
+
+    def _begin(self, step, source):
+        self.step, self.restored = step, (step, source)
         self.phase = Phase.STEPPING if self.schedule.function == "trainer" else Phase.USER_CODE
-        self.first_step_began, self.changes = world.now, 1
+        self.first_step_began, self.changes = self.world.now, 1
         self._changed()
-        return world.after(self.schedule.step_seconds, self._end_steps, 1)
+        self._begin_steps(1)
 
     # Steps. Quick ones are made several at a time.
+
+    def _begin_steps(self, count, stretch=0):
+        self.rows_end = self.world.now + self.schedule.step_seconds
+        self.world.after(stretch + count * self.schedule.step_seconds, self._end_steps, count)
+
+    def _update(self):
+        """Only replicas have something to do."""
 
     def _end_steps(self, count):
         world, schedule = self.world, self.schedule
@@ -164,20 +185,24 @@ class Run:
         if flawed and (self.last_step_ended or schedule.seed % 2):
             return world.crash(flawed)
         if self.step + count >= world.bug_step:
-            self.step = max(self.step, world.bug_step - 1)
+            if self.step < world.bug_step - 1:
+                self.step = world.bug_step - 1
+                self._update()
             self._changed()
             return self._exit_all(self._failure("ValueError: a bug"))
-        is_first, self.last_step_ended = not self.last_step_ended, world.now
         self.step, self.changes, self.collectives = self.step + count, self.changes + 1, self.collectives + 1
+        self._update()
+        is_first, self.last_step_ended = not self.last_step_ended, world.now
         self._changed(is_news=is_first)
         world.checks.stepped(self)
         if self.step >= world.last_step:
             return self._save_and_exit("finished")
         is_checkpoint_due = world.now - self.checkpoint_at >= schedule.checkpoint_seconds
         if self.leave and self.uses_steps:
-            if self.leave == "durably" or not self._replicate(range(len(self.ranks)), self.step, last=True):
-                return self._save_and_exit("left")
-            return self._exit_all("left")
+            is_safe = self.leave != "durably" and (
+                self.replicas > 1 or self._replicate(range(len(self.ranks)), self.step, last=True)
+            )
+            return self._exit_all("left") if is_safe else self._save_and_exit("left")
         if self.leave and is_checkpoint_due:
             return self._save_and_exit("left")
         dark_since = self.ranks[0].host.dark_since
@@ -186,7 +211,7 @@ class Run:
             self.is_saving, self.checkpoint_at, self.has_saved_headless = True, world.now, is_headless
             world.after(world.rng.choice([0.3, 2]), self._commit, self.step)
         is_snapshot_due = is_first or world.now - self.snapshot_at >= schedule.snapshot_seconds
-        if self.uses_steps and is_snapshot_due and not self.is_replicating:
+        if self.holders and is_snapshot_due and not self.is_replicating:
             self.is_replicating, self.snapshot_at = True, world.now
             is_whole = self._replicate(range(0, len(self.ranks), 2), self.step)
             world.after(0.4, self._end_replicating, self.step, is_whole)
@@ -194,7 +219,7 @@ class Run:
         if stretch:
             self._wait_for({self.ranks[0]})
         count = 1 if self.leave else max(1, round(0.9 / schedule.step_seconds))
-        return world.after(stretch + count * schedule.step_seconds, self._end_steps, count)
+        return self._begin_steps(count, stretch)
 
     def _end_replicating(self, step, is_whole):
         self.is_replicating = False
@@ -225,7 +250,7 @@ class Run:
     def _commit(self, step):
         """Rank 0's part, which needs no peer any more."""
         first, storage = self.ranks[0], self.world.storage
-        self.is_saving = self._is_saving_last
+        self.is_saving = self.is_saving_last
         is_done = first.run is self and first.runs and not storage.outages and storage.fence < self.attempt
         if is_done:
             self.world.checks.committed(self, step)
@@ -241,7 +266,7 @@ class Run:
             self.exit(rank, outcome)
         seconds = self.world.rng.choice([0, 0, 0, 20])
         self.world.checks.excuse(seconds)
-        self.is_saving = self._is_saving_last = True
+        self.is_saving = self.is_saving_last = True
         self._changed(is_news=True)
         self.world.after(seconds, self._end_last_save, outcome)
 

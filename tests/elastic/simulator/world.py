@@ -14,10 +14,12 @@ from forge_ray.elastic.status import Failure, Machine, Status
 from tests.elastic.simulator import faults
 from tests.elastic.simulator.invariants import WAIT_SECONDS, Checks
 from tests.elastic.simulator.machines import NEVER, Device, Host, Network, Process, Store
+from tests.elastic.simulator.replicas import ReplicatedRun
 from tests.elastic.simulator.training import Run
 
 START = 1_000_000.0
 INSTANT = 0.05  # all that happens within one reaches the controller together
+KNOCK_AFTER_SECONDS, KNOCK_SECONDS = 0.6, 1.5
 WARM, NO_PIDS = Status(is_warm=True), frozenset()
 
 
@@ -38,7 +40,7 @@ class World:
         for _ in range(schedule.nodes):
             self.add_host(schedule.per_node)
         self.last_step = self.bug_step = NEVER
-        self.ending, self.slowest_decision = None, 0
+        self.ending, self.slowest_decision, self.flickered = None, 0, 0
         self.checks = Checks(self)
         self._timers, self._order, self._inbox = [], itertools.count(), []
         self._request, self._starting, self._live = m.RequestWorkers(0, False), {}, {}
@@ -106,6 +108,7 @@ class World:
             if self._traced.get(event.worker) != news:
                 self._traced[event.worker] = news
                 state = f"attempt {status.attempt}, step {status.step}, {outcome or status.phase}"
+                state += "".join(f", holds {tuple(held.version)}" for held in status.held)
                 self.note(f"  -> worker {event.worker}: {state if status.attempt else outcome or news[:1]}")
         elif isinstance(event, m.WorkerArrived):
             self.note(f"  -> worker {event.worker} arrived on {self.workers[event.worker].device.name}")
@@ -131,8 +134,28 @@ class World:
             if host.runs and not host.is_cut and not host.is_given_up:
                 host.dark_since = None
             elif host.dark_since is None:
-                host.dark_since = host.probed = self.now
-                self.after(self.rng.uniform(30, 60), self._give_up, host, self.now)
+                host.dark_since = self.now
+                self.after(self.rng.uniform(self.schedule.ray_bears, 60), self._give_up, host, self.now)
+                quiet = min(HEARTBEAT_SECONDS, self.now - host.store.last_heard) if host.store else 0
+                self.after(KNOCK_AFTER_SECONDS - quiet, self._knock, host, self.now)
+
+    def _knock(self, host, dark_since):
+        """The kernel sends a second try after one second."""
+
+        def try_again(since):
+            rest = KNOCK_SECONDS - 1
+            if (host.is_off or host.is_cut) and host.is_watched:
+                self.after(rest, self.tell, m.NodeUnreachable(host.id, since))
+            self.after(rest, self._knock, host, dark_since)
+
+        if host.dark_since != dark_since or host.is_given_up:
+            return
+        if host.refuses and not host.is_cut:
+            self._give_up(host, dark_since)
+        elif host.is_off or host.is_cut:
+            self.after(1, try_again, self.now)
+        else:
+            self.after(HEARTBEAT_SECONDS, self._knock, host, dark_since)
 
     def _give_up(self, host, dark_since):
         if host.dark_since == dark_since and not host.is_given_up:
@@ -197,8 +220,7 @@ class World:
     def report(self, worker):
         if worker.has_arrived and worker.is_heard(self.now) and not worker.is_released:
             status = worker.run.status(worker) if worker.run else worker.status
-            if status.last_save:
-                self.checks.told_step = max(self.checks.told_step, status.last_save.step)
+            self.checks.head_hears(worker, status)
             self._inbox.append(m.WorkerHeard(worker.id, status))
 
     def report_store(self, store, stopped=NO_PIDS):
@@ -217,22 +239,12 @@ class World:
         for host in self.hosts.values():
             if host.store and host.store.mail:
                 self._deliver(host.store)
-            if host.dark_since is None:
-                if host.store:
-                    self.report_store(host.store, stopped.get(host, NO_PIDS))
-            elif host.is_watched and not host.is_given_up:
-                self.probe_port(host)
+            if host.dark_since is None and host.store:
+                self.report_store(host.store, stopped.get(host, NO_PIDS))
         self._place_workers()
         self._report_straggler()
         self.checks.look()
         self.after(HEARTBEAT_SECONDS, self._beat)
-
-    def probe_port(self, host):
-        if host.refuses and not host.is_cut:
-            self._give_up(host, host.dark_since)
-        elif (host.is_off or host.is_cut) and self.now >= max(host.dark_since + 3, host.probed + 2):
-            host.probed = self.now
-            self.tell(m.NodeUnreachable(host.id, self.now - 2))
 
     def _report_straggler(self):
         run = self.runs[-1] if self.checks.flawed and self.runs else None
@@ -290,7 +302,7 @@ class World:
         self._request = self._request._replace(number=self._request.number - 1)
         host, gpu = worker.host.id, worker.device.name if self.schedule.has_gpus else None
         machine = Machine(host, host, host, worker.id, gpu_name=gpu and "H100", gpu_uuid=gpu)
-        return self.tell(m.WorkerArrived(worker.id, machine))
+        return self.tell(m.WorkerArrived(worker.id, machine, m.Tier(worker.host.tier)))
 
     def _on_WarmUp(self, action):
         self._send(worker := self.workers[action.worker], self._warm_up, worker)
@@ -307,6 +319,7 @@ class World:
 
     def _on_ReleaseWorker(self, action):
         worker = self.workers[action.worker]
+        self.checks.worker_is_released(worker)
         worker.is_released = True
         self.after(0, self._end_process, worker)
 
@@ -336,9 +349,10 @@ class World:
 
     def _on_AvoidNode(self, action):
         self.hosts[action.node].is_avoided = True
+        self.checks.disturbed()
 
     def _on_StartGroup(self, action):
-        run = Run(self, action)
+        run = (ReplicatedRun if self.schedule.replica_nodes else Run)(self, action)
         self.checks.group_starts(run)
         self.runs.append(run)
         if not all(rank.is_heard(self.now) for rank in run.ranks) and self.rng.random() < 0.5:
@@ -356,17 +370,19 @@ class World:
             worker.run.leave = "durably" if action.durably else "with a snapshot"
 
     def _on_Abort(self, action):
-        self._send(worker := self.workers[action.worker], self._abort, worker, action.attempt)
+        self.checks.gave_up(action.attempt, action.lost)
+        self._send(worker := self.workers[action.worker], self._abort, worker, action.attempt, action.lost)
 
-    def _abort(self, worker, attempt):
+    def _abort(self, worker, attempt, lost):
         if worker.run and worker.run.attempt <= attempt:
-            worker.run.abort(worker)
+            worker.run.abort(worker, lost)
         elif not worker.run and worker.status.attempt < attempt:
-            worker.status = replace(WARM, attempt=attempt, outcome="aborted")
+            worker.status = replace(WARM, attempt=attempt, outcome="aborted", held=worker.held)
             self.report(worker)
 
     def _on_EndGroup(self, action):
         self.checks.ended_attempt = action.attempt
+        self.checks.gave_up(action.attempt, action.lost)
 
     def _on_FenceStores(self, action):
         for store in filter(None, (self.hosts[node].store for node in action.nodes)):
@@ -405,11 +421,25 @@ class World:
             any(self.can_read(generation, index, node, ()) and not self.hosts[node].is_cut for node in nodes)
             for index, nodes in enumerate(snapshot.holders)
         )
+        self._end_save(generation.step, is_readable)
+
+    def _on_SaveReplica(self, action):
+        self.after(0, self._copy_shards, [(self.workers[number], held) for number, held in action.shards])
+
+    def _copy_shards(self, shards):
+        def end():
+            is_written = is_copied and all(worker.is_heard(self.now) for worker, _ in shards)
+            self._end_save(shards[0][1].version.step, is_written)
+
+        is_copied = all(held in worker.held for worker, held in shards)
+        self.after(self.rng.choice([1, 1, 15]) if is_copied else 0, end)
+
+    def _end_save(self, step, is_readable):
         error = "Storage is down" if self.storage.outages else None if is_readable else "A shard is gone"
         self.checks.save_ended(error)
         if not error:
-            self.storage.step = max(self.storage.step, generation.step)
-        self.tell(m.SaveEnded(generation.step, error))
+            self.storage.step = max(self.storage.step, step)
+        self.tell(m.SaveEnded(step, error))
 
     def _on_WriteOffences(self, action):
         self.checks.blamed(action.offences)
