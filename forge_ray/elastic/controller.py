@@ -159,7 +159,8 @@ class Controller:
         # Starting a replacement any sooner would only slow the regroup down.
         is_overdue = self._liveness.now - group.formed > GATHER_SECONDS or self._failures.keeps_crashing
         if group.has_stepped or is_overdue or group.silent_nodes():
-            self._members.recruit(wanted, group.ranked, self._failures.suspect)
+            holders = () if group.first.has_own_snapshot else self._recovery.holders()
+            self._members.recruit(wanted, group.ranked.union(holders), self._failures.suspect)
             self._members.release_nodes(lambda node: self._recovery.needs(node, group))
             self._members.end_trials(group.workers)
 

@@ -108,7 +108,7 @@ class Recovery:
         return any(generation.step > self.last_save.step for generation, _ in node.inventory)
 
     def holders(self) -> set[Worker]:
-        """Between groups: the workers whose replicas are newer than the last checkpoint."""
+        """The workers whose replicas are newer than the last checkpoint."""
         unsaved = (each for each in self._awaited_replicas() if each.version.step > self.last_save.step)
         return {worker for replica in unsaved for worker, _ in replica.shards}
 

@@ -91,7 +91,7 @@ class ReplicatedRun(Run):
 
     def _work_on_rows(self):
         """A replica's own collectives go on, whatever has become of the others."""
-        if self.world.now < self.rows_end - 1 and not self.closed:
+        if self.world.now < self.rows_end - 1 and self.inside:
             self.collectives += 1
             self._changed()
             self.world.after(1, self._work_on_rows)
