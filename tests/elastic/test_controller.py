@@ -197,6 +197,26 @@ def test_crashes_that_never_let_the_run_advance_end_it_and_a_lone_worker_is_not_
     assert not cluster.blamed()
 
 
+def test_a_device_that_has_spent_the_retries_gives_way_to_a_worker_that_comes_a_little_later():
+    cluster = Cluster(1)
+    for _ in range(CRASHES_ALLOWED + 1):
+        cluster.kill(0)
+        cluster.wait(1)
+    cluster.wait(5)
+    cluster.tell(cluster.arrival("healthy"))
+    assert cluster.ranked_nodes() == ["healthy"]
+    assert not cluster.sent(m.Finish)
+
+
+def test_a_slow_device_that_min_workers_needs_is_told_of_once():
+    cluster = Cluster(3, min_workers=3)
+    for step in range(1, 160):
+        cluster.train(step, step_seconds=10)
+        cluster.tell(m.Straggling(1, 2, 1.6))
+        cluster.wait(10)
+    assert len(cluster.logs("excluded")) == 1
+
+
 def test_a_device_is_left_out_at_its_third_crash_also_by_the_next_job():
     cluster = Cluster(3, min_workers=3)
     for step in (10, 20, 30):

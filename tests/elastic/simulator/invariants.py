@@ -229,7 +229,7 @@ class Checks:
         ]
         if max(held.version.step for held in worker.held) <= max(elsewhere):
             return
-        living = [each for each in self._living_workers() if not each.is_hung]
+        living = self._living_workers()
         if worker.version in complete_versions(each for each in living[:24] if each is not worker):
             return  # a short cut for large clusters
         stores = [host.store for host in world.hosts.values() if host.store and not host.is_given_up]

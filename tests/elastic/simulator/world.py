@@ -356,11 +356,19 @@ class World:
         self.checks.group_starts(run)
         self.runs.append(run)
         if not all(rank.is_heard(self.now) for rank in run.ranks) and self.rng.random() < 0.5:
-            failure = Failure("An actor is unavailable", "", self.now, from_peer=True)
-            return self.after(2, self.tell, m.StartFailed(run.attempt, failure))
+            return self.after(2, self._start_or_fail, run)
+        return self._start(run)
+
+    def _start_or_fail(self, run):
+        """A call outlasts a very short cut."""
+        if all(rank.is_heard(self.now) for rank in run.ranks):
+            return self._start(run)
+        failure = Failure("An actor is unavailable", "", self.now, from_peer=True)
+        return self.tell(m.StartFailed(run.attempt, failure))
+
+    def _start(self, run):
         for rank in run.ranks:
             self._send(rank, run.join, rank)
-        return None
 
     def _on_AskToLeave(self, action):
         self._send(worker := self.workers[action.worker], self._ask_to_leave, worker, action)
