@@ -105,7 +105,7 @@ class Group:
         """Broken with nothing to show but lost connections, which a broken link would explain."""
         cause = self.first_cause()
         has_cause = (cause and not cause[1].from_peer) or set(self.lost.values()) - {SLOW_TO_LEAVE}
-        return self.is_broken and len(self.nodes) > 1 and not (has_cause or self.was_called_off)
+        return self.is_broken and not (has_cause or self.was_called_off)
 
     @property
     def may_still_train(self) -> bool:
