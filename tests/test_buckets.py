@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from forge_ray import runs, storage
-from forge_ray.commands import stop_requests
+from forge_ray.cluster.submission import BUCKET_POLL_SECONDS, POLLS_PER_LISTING
 from forge_ray.metrics.hub import collector
 from forge_ray.metrics.journal.segments import Journal
 from forge_ray.metrics.journal.summary import write_summary
@@ -123,8 +123,8 @@ def test_the_bookkeeping_of_a_run_with_a_tracker_takes_under_three_requests_a_se
 
     tasks = [
         (runs.RENEW_SECONDS, submission._renew),
-        (stop_requests.BUCKET_POLL_SECONDS, submission.stop_requested),
-        (stop_requests.BUCKET_POLL_SECONDS * stop_requests.POLLS_PER_LISTING, submission.is_superseded),
+        (BUCKET_POLL_SECONDS, submission.stop_requested),
+        (BUCKET_POLL_SECONDS * POLLS_PER_LISTING, submission.is_superseded),
         (collector.BUCKET_WRITE_SECONDS, write),
         (serve.BUCKET_POLL_SECONDS, follower.catch_up),
     ]

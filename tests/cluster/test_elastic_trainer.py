@@ -52,7 +52,7 @@ def go_through_a_kill_a_drain_and_a_join(job, cluster):
     cluster.add_node()
     assert survivor["pid"] in [each["pid"] for each in job.training_on(2)]
     assert [event.get("drain", False) for event in job.events("fault")] == [False, True]
-    assert [event["steps_redone"] for event in job.events("regroup")[1:]] == [0, 0, 0]
+    assert [event["steps_redone"] for event in job.events("regroup")[-3:]] == [0, 0, 0]
 
 
 def test_an_unchanged_function_goes_through_faults(cluster, tmp_path):

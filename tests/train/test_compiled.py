@@ -23,7 +23,7 @@ def test_after_the_warm_up_no_regroup_or_ragged_batch_compiles_again():
         return small_job(train=train, eval={"every_steps": 2, "sequences": 2})
 
     for process in (0, 1):  # the second finds the kernels on disk
-        on_ranks([process], warm_up, job(True), CPU, backend=None)
+        on_ranks([process], warm_up, job(True), CPU, [3, 1], backend=None)
     warm = on_ranks(2, graphs_so_far)
     assert min(warm) > 0
     # Micro-batches of 3 and 2 rows; then of 1 row and of none.
