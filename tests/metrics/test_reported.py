@@ -138,3 +138,15 @@ def test_odd_reports_stop_nothing(tmp_path):
     assert many["extra/names_left_out"] == 5000 - (MOST_NAMES - 7)
     assert all(len(line) < 300 and "\x1b" not in line for line in simulation.lines)
     ReportedMetrics(lambda: 1 / 0, 0).report({"loss": 1})
+
+
+def test_a_step_that_rank_0_never_reported_is_logged_only_when_it_comes_again(tmp_path):
+    with simulated(tmp_path, record=OWN_LOOP) as simulation:
+        with Function(simulation, 2) as function:
+            function.report({"score": 1})
+            function.ranks[1].report({"score": 2})
+        with Function(simulation, 2, attempt=1, restored=1) as function:
+            function.report({"score": 2})
+    line = timeline(simulation.run, ["score"])
+    assert line["step"][line.is_step].tolist() == [1, 2, 2]
+    assert line["score"][line.is_logged].tolist() == [1, 2]

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -68,6 +67,7 @@ class Attempt:
     """Other threads may call `ask_to_leave`, `abort` and `status`."""
 
     control: Control
+    metrics: ReportedMetrics
 
     def __init__(
         self, context: WorkerContext, assignment: RankAssignment, announce: Callable[[], None]
@@ -92,17 +92,13 @@ class Attempt:
     def uses_steps(self) -> bool:
         return self._saves is not None
 
-    @cached_property
-    def metrics(self) -> ReportedMetrics:
-        given = self.assignment
-        saved = given.snapshot.generation.step if given.snapshot else given.last_save.step
-        return ReportedMetrics(self.reporter, saved or given.reported_step or 0, has_saved_steps=bool(saved))
-
     def run(self, function: Callable[[], Any]) -> Any:
         global _current
         _current, given = self, self.assignment
         try:
             self._join()
+            saved = given.snapshot.generation.step if given.snapshot else given.last_save.step
+            self.metrics = ReportedMetrics(self.reporter, saved or given.reported_step or 0, bool(saved))
             self.progress.start_from(
                 given.reported_step or 0, "checkpoint" if given.reported_step else "start"
             )

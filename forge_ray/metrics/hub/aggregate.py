@@ -128,7 +128,9 @@ class Aggregator:
             "cluster/regroups": past.regroups,
         }
         self._unlogged = (joined, record, group)
-        if first.logged or self.is_scheduled(joined):
+        # A function's own metrics come from rank 0. Trackers take a step once, so they wait for its repeat.
+        lacks_own_metrics = first.logged and 0 not in joined.reports
+        if (first.logged or self.is_scheduled(joined)) and not lacks_own_metrics:
             return self._log(joined, record, group)
         return record
 
