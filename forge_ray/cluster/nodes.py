@@ -20,8 +20,8 @@ from forge_ray.config import Cluster
 from forge_ray.elastic.status import CUDA_ENVIRONMENT, Machine
 from forge_ray.errors import BadInput
 
-# Each knock is a new packet. The last one leaves after 1.2 s, so a blip of a second goes unnoticed.
-KNOCKS, KNOCK_SECONDS = 5, 0.3
+# Each knock is a new packet. The last one leaves after 1.1 s, so a blip of a second goes unnoticed.
+KNOCKS, KNOCK_SECONDS = 7, 0.18
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
 GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | CUDA_ENVIRONMENT
 # Training runs in a thread, and only the main arena can keep large blocks for the next step.

@@ -66,8 +66,8 @@ class Trainer:
         workers = sorted(
             attempt.control.gather((given.rank, tuple(spec), compute_dtype(job, device) == torch.float32))
         )
-        if any(is_float32 for *_, is_float32 in workers):
-            job = updated(job, {"train.dtype": "float32"})
+        dtype = "float32" if any(is_float32 for *_, is_float32 in workers) else "bfloat16"
+        job = updated(job, {"train.dtype": dtype})
         if (
             job.train.sharding == "hybrid"
         ):  # it was admitted, so only a node that has lost workers may not fit
@@ -79,7 +79,7 @@ class Trainer:
             attempt,
             [replica.ranks for replica in self._layout.replicas],
             build=lambda: Engine(job, device, len(stream.names), own.reshards, fewest_rows),
-            kind=(str(compute_dtype(job, device)), own.reshards),
+            kind=(dtype, own.reshards),
         )
         assert isinstance(replicas.model, Engine)
         self._engine = engine = replicas.model
