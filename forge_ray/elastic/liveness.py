@@ -134,7 +134,7 @@ class Liveness:
             node.is_unreachable, node.settled = True, max(node.settled, self.now)
 
     def is_late(self, node: Node) -> bool:
-        return self.now - node.heard > LATE_SECONDS
+        return node.is_unreachable or self.now - node.heard > LATE_SECONDS
 
     def is_silent(self, node: Node) -> bool:
         return node.is_unreachable or self.silence(node.heard) > PAUSED_SECONDS

@@ -312,3 +312,12 @@ def test_nodes_that_come_and_go_quickly_must_first_outlive_the_others():
     assert len(cluster.sent(m.AskToLeave)) == 2
     cluster.wait(1)
     assert len(cluster.sent(m.AskToLeave)) == 3
+
+
+def test_the_first_node_to_be_missed_in_a_blip_at_the_head_starts_no_resize():
+    cluster = Cluster(2)
+    cluster.train(5)
+    cluster.wait(1)
+    missed = m.NodeUnreachable("node-0", cluster.now + 0.6)
+    actions = cluster.controller.step([missed], cluster.now + 1.9)
+    assert not [each for each in actions if isinstance(each, m.AskToLeave | m.Abort)]

@@ -19,7 +19,7 @@ from tests.elastic.simulator.training import Run
 
 START = 1_000_000.0
 INSTANT = 0.05  # all that happens within one reaches the controller together
-KNOCK_AFTER_SECONDS, KNOCK_SECONDS = 0.6, 1.5
+KNOCK_AFTER_SECONDS, KNOCK_SECONDS = 0.6, 1.26
 WARM, NO_PIDS = Status(is_warm=True), frozenset()
 
 
