@@ -186,7 +186,7 @@ class Controller:
         """With another replica that undoes nothing, so the group need not first come to wait for them."""
         if not (group.has_replicas and group.silent_nodes()):
             return False
-        just_heard = [each for each in wanted if self._liveness.now - each.node.heard < LATE_SECONDS / 2]
+        just_heard = [each for each in wanted if self._liveness.was_just_heard(each.node)]
         at_hand = [each for each in just_heard if each in group.ranked or self._members.is_ready(each)]
         has_state = bool(replicas_on(group.ranked.intersection(at_hand)))
         return has_state and len(at_hand) >= self._settings.min_workers
@@ -194,7 +194,7 @@ class Controller:
     def _weigh_silence(self, group: Group, silent: list[Node], wanted: list[Worker]) -> None:
         """A silent node may come back, so the group is given up only for something better."""
         liveness, now = self._liveness, self._liveness.now
-        may_be_training = all(map(liveness.is_late, group.nodes))
+        may_be_training = not any(map(liveness.was_just_heard, group.nodes))
         at_hand = [
             worker
             for worker in wanted

@@ -136,6 +136,10 @@ class Liveness:
     def is_late(self, node: Node) -> bool:
         return node.is_unreachable or self.now - node.heard > LATE_SECONDS
 
+    def was_just_heard(self, node: Node) -> bool:
+        """Later than any node that is found unreachable now, so the head's own link is not the cause."""
+        return self.now - node.heard < LATE_SECONDS / 2
+
     def is_silent(self, node: Node) -> bool:
         return node.is_unreachable or self.silence(node.heard) > PAUSED_SECONDS
 
