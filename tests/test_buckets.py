@@ -117,7 +117,9 @@ def test_the_bookkeeping_of_a_run_with_a_tracker_takes_under_three_requests_a_se
     journal, follower = Journal(submission), Follower("TensorBoard", run_info(submission), print)
 
     def write():
-        journal.append([{"time": 0.0, "step": second, "kept_sec": 1.0, "logged": True, "train/loss": 1.0}] * 5)
+        journal.append(
+            [{"time": 0.0, "step": second, "kept_sec": 1.0, "logged": True, "train/loss": 1.0}] * 5
+        )
         write_summary(submission, {})
         journal.merge_small_segments()
 
