@@ -13,6 +13,7 @@ ALL_FROZEN_SECONDS = 15.0
 # A rank that answers may just be slow.
 STUCK_SECONDS = 20.0
 STUCK_STEPS = 10
+CALM_STEPS = 3  # of those must come after the last pause or cut
 SLOW_PHASE_SECONDS = 1800.0
 LEAVE_SECONDS = 15.0
 # A replica finishes its own rows before it leaves, which may take this many steps' time.
@@ -175,7 +176,9 @@ class Group:
         phases = {self.statuses[rank].phase for rank in inside}
         is_routine = phases == {Phase.STEPPING} and self.step_seconds
         limit = max(STUCK_SECONDS if is_routine else SLOW_PHASE_SECONDS, STUCK_STEPS * self.step_seconds)
-        if self._liveness.silence(max(self.moved, self._disturbed_until())) <= limit:
+        calm = max(STUCK_SECONDS, CALM_STEPS * self.step_seconds) if is_routine else limit
+        silence = self._liveness.silence
+        if silence(self.moved) <= limit or silence(self._disturbed_until()) <= calm:
             return []
         fewest = min(self.statuses[rank].collectives for rank in inside)
         mute = [rank for rank in inside if not self._liveness.answers(self.workers[rank])]
