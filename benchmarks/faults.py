@@ -1,8 +1,9 @@
 """forge-ray and Ray Train's documented elastic recipe through the same faults, on three one-worker nodes.
 
-usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled] [hosts] [hosts_soak] [torchft]
+usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled]
+       python benchmarks/faults.py [hosts] [hosts_soak] [hosts_strain] [torchft]
 
-The last three run a larger model on test hosts with a real network; see host_faults.py.
+The last four run a larger model on test hosts with a real network; see host_faults.py.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from benchmarks.host_faults import hosts, hosts_soak, torchft
+from benchmarks.host_faults import hosts, hosts_soak, hosts_strain, torchft
 from forge_ray.checkpoint.cadence import FIRST_SNAPSHOTS
 from forge_ray.metrics.history import timeline
 from tests.support.cluster import LocalCluster
@@ -283,11 +284,12 @@ def compiled(_):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (single, soak, overhead, compiled, hosts, hosts_soak, torchft)}
+    on_hosts = (hosts, hosts_soak, hosts_strain, torchft)
+    parts = {part.__name__: part for part in (single, soak, overhead, compiled, *on_hosts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=600, help="of the soak")
+    parser.add_argument("--seconds", type=int, default=600, help="of a soak or the strain")
     parser.add_argument("--models", nargs="+", default=["tiny", "100M"], help="for the overhead")
     parser.add_argument("--no-recipe", action="store_true", help="run only our side")
     parser.add_argument("--faults", nargs="+", default=["vanish", "kill", "drain", "link"], help="on hosts")

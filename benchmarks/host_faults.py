@@ -177,6 +177,30 @@ def hosts_soak(options):
     print(f"{chosen.sum()} steps kept in {wall:.0f} s, goodput {line['seconds'][chosen].sum() / wall:.1%}")
 
 
+def hosts_strain(options):
+    """Busy cores and 1% packet loss throughout, and each minute one host is cut off for a second."""
+    with contextlib.ExitStack() as stack:
+        scene = Scene(stack, options)
+        everyone, began, blips = [scene.network.head, *scene.network.hosts], time.time(), 0
+        for _ in range(os.cpu_count()):
+            stack.enter_context(running([sys.executable, "-c", "while True: pass"], os.devnull))
+        for host in everyone:
+            host.lose_packets(1)
+        while time.time() < began + options.seconds:
+            time.sleep(scene.draw.uniform(45, 75))
+            with everyone[blips % len(everyone)].cut_off():
+                time.sleep(1)
+            blips += 1
+        scene.settle(HOSTS * scene.each)
+        steps = [ended for _, ended, *_ in scene.steps() if ended > began]
+        found = [event for event in scene.job.events("fault", "regroup") if event["time"] > began]
+    print(
+        f"{len(steps)} steps and {blips} blips in {steps[-1] - began:.0f} s: {len(found)} faults or regroups"
+    )
+    for event in found:
+        print(f"  at {event['time'] - began:.0f} s: {event['message']}")
+
+
 def torchft(options):
     """Needs torchft 0.2.0, with the opentelemetry-sdk 1.39 that it wants, in the folder TORCHFT names."""
     for timeout in options.timeouts:

@@ -50,11 +50,11 @@ class NodeWithoutDashboard(Node):
     def start_api_server(self, **_):
         self._webui_url = ""
 
-address, cpus = sys.argv[1], int(sys.argv[2])
+address, cpus, object_store_bytes = sys.argv[1], *map(int, sys.argv[2:])
 is_head = address == "{HEAD}"
 gcs = dict(gcs_server_port={GCS_PORT}) if is_head else dict(gcs_address=os.environ["RAY_ADDRESS"])
 settings = RayParams(
-    node_ip_address=address, num_cpus=cpus, memory=8 << 30, object_store_memory=300 << 20,
+    node_ip_address=address, num_cpus=cpus, memory=8 << 30, object_store_memory=object_store_bytes,
     include_dashboard=False, min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, **gcs,
 )
 node = NodeWithoutDashboard(settings, head=is_head, shutdown_at_exit=False, spawn_reaper=False)
@@ -106,7 +106,7 @@ class Host:
         self.enter = self._namespaces.enter
         self._pid_namespace = _pid_namespace(self._namespaces.pid)
 
-    def boot(self, cpus, env, log):
+    def boot(self, cpus, object_store_bytes, env, log):
         self._bridge.run(
             f"ip link add {self.name} type veth peer name eth0 netns {self._namespaces.pid}",
             f"ip link set {self.name} master bridge0 up",
@@ -117,7 +117,15 @@ class Host:
             "ip link set lo up",
             "ip link set eth0 up",
         )
-        command = [*self.enter, sys.executable, "-c", START_NODE, self.address, str(cpus)]
+        command = [
+            *self.enter,
+            sys.executable,
+            "-c",
+            START_NODE,
+            self.address,
+            str(cpus),
+            str(object_store_bytes),
+        ]
         with log.open("w") as output:
             started = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         assert started.returncode == 0, log.read_text()
@@ -128,6 +136,11 @@ class Host:
         rule = f"root tbf rate {gbit * 1000:.0f}mbit burst 2mb latency 50ms"
         self._bridge.run(f"tc qdisc replace dev {self.name} {rule}")
         self._namespaces.run(f"tc qdisc replace dev eth0 {rule}")
+
+    def lose_packets(self, percent):
+        """Of those that reach this host, at random. Needs nftables."""
+        rule = f"type filter hook input priority 0; iif eth0 numgen random mod 100 < {percent} drop;"
+        self._namespaces.run(f"{program('nft')} 'table inet loss {{ chain input {{ {rule} }}; }}'")
 
     def sent_bytes(self):
         lines = Path(f"/proc/{self._namespaces.pid}/net/dev").read_text().splitlines()
@@ -235,11 +248,11 @@ class Network:
         """Those that are up, without the head, oldest first."""
         return [host for host in self._hosts[1:] if host.is_up]
 
-    def add_host(self, cpus=2):
+    def add_host(self, cpus=2, object_store_bytes=300 << 20):
         host = Host(self._bridge, len(self._hosts) + 1)
         self._hosts.append(host)
         self._cleanup.callback(host.shut_down)
-        host.boot(cpus, self.env, self._folder / f"{host.name}.log")
+        host.boot(cpus, object_store_bytes, self.env, self._folder / f"{host.name}.log")
         return host
 
     def drain(self, host, seconds):
