@@ -36,7 +36,9 @@ forge_ray.ElasticTrainer(
 
 def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tmp_path):
     command = [sys.executable, "-c", PROGRAM, str(CHECKOUT / "jobs/own_vision.py"), str(tmp_path)]
-    env, log = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}, tmp_path / "log"
+    # With no address, Ray would look for the cluster that another test started last.
+    env = os.environ | {"RAY_ADDRESS": "local", "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
+    log = tmp_path / "log"
 
     def devices(workers):
         return {(tmp_path / f"device-{worker['pid']}").read_text() for worker in workers}
