@@ -28,7 +28,7 @@ from forge_ray.models.args import PRESETS
 from forge_ray.models.shape import resolve_model
 from forge_ray.train.admission import Admission, workspace_bytes
 from forge_ray.train.engine import Engine
-from forge_ray.train.layout import choose_layout, workers_like
+from forge_ray.train.layout import choose_layout, with_recomputation_settled, workers_like
 from forge_ray.train.memory import GIB
 from tests.cuda.driver import driver
 
@@ -66,7 +66,7 @@ def measure(job):
         job, spec = Admission(job).check(machine, job.cluster.min_workers)
     except BadInput as refusal:
         return {"refusal": str(refusal)}
-    workers = job.cluster.min_workers
+    job, workers = with_recomputation_settled(job, [spec]), job.cluster.min_workers
     layout = choose_layout(job, workers_like(spec, workers))
     micro_batch, estimate = layout.micro_batches[0], layout.device_bytes + workspace_bytes(machine)
     job = updated(job, {"train.micro_batch": micro_batch, "train.reshard": layout.replicas[0].reshards})

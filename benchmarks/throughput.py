@@ -25,7 +25,7 @@ from forge_ray.config import Data, Job, Model, Train
 from forge_ray.config.parse import updated
 from forge_ray.data.batch import Batch
 from forge_ray.elastic.status import CUDA_ENVIRONMENT
-from forge_ray.metrics.worker.peaks import listed_peak
+from forge_ray.metrics.data_sheets import listed_peak
 from forge_ray.models.shape import flops_per_token, resolve_model
 from forge_ray.train.device import keep_freed_memory
 from forge_ray.train.engine import Engine

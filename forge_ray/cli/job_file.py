@@ -1,13 +1,16 @@
 """From a job file or the command line to a job, and on to training."""
 
+import argparse
 import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
 from forge_ray.cli.exits import plain_errors
+from forge_ray.cli.job_options import HARDWARE_TYPES, HELP
 from forge_ray.config import Job, Optimizer
 from forge_ray.config.parse import MOST_TOML_BYTES, Settings, explain, parse_assignments, parse_toml, updated
 from forge_ray.errors import BadInput
@@ -15,8 +18,6 @@ from forge_ray.models.custom.loader import IS_LOADING
 from forge_ray.models.custom.source import refuse_untrusted
 from forge_ray.runs import latest_submission, submissions
 from forge_ray.storage import Folder, absolute
-
-FLAGS = ("--dry-run", "--trust-code")
 
 
 def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
@@ -26,22 +27,28 @@ def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
     """
     if IS_LOADING.get():
         return
-    arguments = sys.argv[1:]
-    if {"-h", "--help"} & set(arguments):
-        print(f"usage: {sys.argv[0]} [section.field=value ...] [--dry-run] [--trust-code]")
-        print("\n--dry-run lists the settings. --trust-code runs model code that is stored in another run.")
-        return
+    options, arguments = _parser().parse_known_args()
     with plain_errors():
-        settings = parse_assignments(each for each in arguments if each not in FLAGS)
+        settings, real_job = parse_assignments(arguments), None
         try:
             job = recipe()
         except ValidationError as error:
             raise explain(error) from None
         if trial and settings.get("data.path", job.data.path) is None:
             print("No data.path is set, so this is a short trial on the built-in corpus.", file=sys.stderr)
-            settings = trial | settings
+            real_job, settings = _overridden(job, settings), trial | settings
         job_file = Path(inspect.getfile(recipe)).read_bytes()
-        run_job(_overridden(job, settings), job_file, "--dry-run" in arguments, "--trust-code" in arguments)
+        run_job(_overridden(job, settings), job_file, real_job=real_job, **vars(options))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(usage="%(prog)s [section.field=value ...] [options]", allow_abbrev=False)
+    for name, text in HELP.items():
+        kind: dict[str, Any] = (
+            {"type": HARDWARE_TYPES[name]} if name in HARDWARE_TYPES else {"action": "store_true"}
+        )
+        parser.add_argument(f"--{name.replace('_', '-')}", help=text, **kind)
+    return parser
 
 
 def job_from_arguments(arguments: list[str], trust_code: bool = False) -> Job:
@@ -60,14 +67,28 @@ def job_from_arguments(arguments: list[str], trust_code: bool = False) -> Job:
     return job
 
 
-def run_job(job: Job, job_file: bytes | None, dry_run: bool, trust_code: bool = False) -> None:
-    from forge_ray.commands.plan import make_plan
+def run_job(
+    job: Job,
+    job_file: bytes | None,
+    dry_run: bool,
+    trust_code: bool = False,
+    real_job: Job | None = None,
+    **hardware: Any,
+) -> None:
+    from forge_ray.commands.plan import as_trial_of, make_plan
 
+    given = {name: value for name, value in hardware.items() if value is not None}
+    if given and not dry_run:
+        raise BadInput(
+            f"--{next(iter(given)).replace('_', '-')} only describes a plan, so it needs --dry-run."
+        )
     plan = make_plan(job, trust_code)
+    plan = as_trial_of(real_job, plan) if real_job else plan
     if dry_run:
         from forge_ray.commands.planning.dry_run import describe
+        from forge_ray.commands.planning.hardware import Hardware
 
-        print(describe(plan))
+        print(describe(plan, Hardware(**given)))
     else:
         from forge_ray.commands.train import train
 

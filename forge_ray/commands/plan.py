@@ -1,6 +1,6 @@
 """Works out what a job means before anything starts, and refuses bad input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from forge_ray.checkpoint.catalog import Entry, checkpoints, find
@@ -25,6 +25,8 @@ OUTPUT_FIELDS = ("run.storage", "metrics.tensorboard_dir", "profiling.trace_dir"
 RAY_UPLOAD_FOLDER = "/runtime_resources/working_dir_files/"
 # Their defaults depend on the job, so a resume or a fork that leaves them unset keeps what the run had.
 KEPT_IF_UNSET = ("lr", "warmup_steps", "rewarm_from")
+# Llama 3's. A trial has no data to ask, and few tokenizers have more.
+ASSUMED_VOCABULARY = 128_256
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Plan:
     resume_step: int | None  # of the run's newest checkpoint
     fork_source: Entry | None  # a parent's checkpoint that is still to be copied
     inheritance: Inheritance
+    real_job: Job | None = None  # of which this one is a trial
 
     @property
     def run(self) -> Folder:
@@ -103,6 +106,14 @@ def make_plan(job: Job, trust_code: bool = False) -> Plan:
     )
     resume_step = kept[-1] if kept else None
     return Plan(job, given, Stream(job, origin), origin, earlier, resume_step, fork_source, inheritance)
+
+
+def as_trial_of(real_job: Job, plan: Plan) -> Plan:
+    given = real_job.model
+    model = (
+        plan.job.model if given.vocab_size or given.init_from else resolve_model(given, ASSUMED_VOCABULARY)
+    )
+    return replace(plan, real_job=real_job.model_copy(update={"model": model}))
 
 
 def with_absolute_paths(job: Job) -> Job:

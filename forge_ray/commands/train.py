@@ -19,6 +19,7 @@ from forge_ray.cluster.submission import run_to_its_end
 from forge_ray.commands.plan import Plan
 from forge_ray.commands.planning.provenance import code_changes, make_record, write_files
 from forge_ray.config import Job
+from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.runs import Ending, Submission, refuse_if_alive, succeed
@@ -41,16 +42,17 @@ def train(plan: Plan, job_file: bytes | None) -> None:
     with contextlib.ExitStack() as stack:
         with _probe(Folder(job.run.storage)) as probe:
             stack.enter_context(connected(math.ceil(job.cluster.min_workers * job.cluster.cpus_per_worker)))
-            need, lowest_tier = _preflight(job, [*probe, *plan.shared_paths])
+            need, lowest_tier = _preflight(plan, [*probe, *plan.shared_paths])
         submission = succeed(plan.run, plan.earlier, record)
         write_files(submission, plan, job_file)
         run_to_its_end(submission, partial(_launch, plan, submission, need, lowest_tier), PinAndAdvise(job))
 
 
-def _preflight(job: Job, shared_paths: list[str]) -> tuple[Need, int]:
+def _preflight(plan: Plan, shared_paths: list[str]) -> tuple[Need, int]:
     """Refuse a job that the nodes cannot see or hold. Each worker is checked again as it comes."""
     from forge_ray.cluster.nodes import need_of, survey
 
+    job = plan.job
     need, admission, exclude = need_of(job.cluster), Admission(job), job.cluster.exclude
     found = [
         (machine, room)
@@ -61,10 +63,27 @@ def _preflight(job: Job, shared_paths: list[str]) -> tuple[Need, int]:
         room for each, room in found if admission.tier(each) == BF16 and not each.is_named_in(exclude)
     )
     lowest_tier = BF16.level if newer >= job.cluster.min_workers else 0
-    for machine, _ in found:
-        if admission.tier(machine).level >= lowest_tier:
-            admission.check(machine, need.slots(machine.resources))
+    used = [
+        (machine, need.slots(machine.resources))
+        for machine, _ in found
+        if admission.tier(machine).level >= lowest_tier
+    ]
+    for machine, neighbours in used:
+        admission.check(machine, neighbours)
+    if plan.real_job and used:
+        print(would_it_fit(plan.real_job, used))
     return need, lowest_tier
+
+
+def would_it_fit(real_job: Job, machines: list[tuple[Machine, int]]) -> str:
+    """Each machine comes with the number of workers that its node has room for."""
+    subject = f"The real job, with a vocabulary of {real_job.model.vocab_size:,} tokens,"
+    try:
+        for machine, neighbours in machines:
+            Admission(real_job).check(machine, neighbours)
+    except BadInput as refusal:
+        return f"{subject} would be refused here. {refusal}"
+    return f"{subject} would fit on these nodes too."
 
 
 def _launch(

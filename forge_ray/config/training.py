@@ -70,7 +70,7 @@ class Train(Section):
     micro_batch: PositiveInt | None = None  # None: the largest that fits
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | None = None  # None: on, except for the tiny preset
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None  # None: on where the job does not fit without it
     sharding: Literal["auto", "full", "hybrid"] = "auto"  # see train/layout.py
     reshard: bool | None = None  # None: chosen with the layout
     fp8: bool = False

@@ -10,6 +10,7 @@ from forge_ray.elastic.messages import Tier
 from forge_ray.elastic.status import HOPPER, Machine
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
+from forge_ray.metrics.data_sheets import listed_peak
 from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
 
 FLOAT32 = Tier(
@@ -83,7 +84,6 @@ def _spec_of(machine: Machine, neighbours: int) -> WorkerSpec:
 
 def _warm_up(job: Job, spec: WorkerSpec, record: dict[str, Any], device: Any) -> Any:
     with without_collecting():
-        from forge_ray.metrics.worker.peaks import listed_peak
         from forge_ray.train.loop import prepare
     if spec.gpu_name and job.train.dtype == "bfloat16":
         spec = spec._replace(peak_tflops=listed_peak(spec.gpu_name))

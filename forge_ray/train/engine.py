@@ -80,10 +80,9 @@ class Engine:
         compiles_blocks = compiles and not (
             job.model.n_experts and (device.type, self.dtype) == ("cpu", torch.float32)
         )
+        recomputes = bool(job.train.activation_checkpointing)
         for block in blocks:
-            parallelize.wrap_block(
-                block, self.stopwatch, compiles=compiles_blocks, recomputes=job.train.activation_checkpointing
-            )
+            parallelize.wrap_block(block, self.stopwatch, compiles=compiles_blocks, recomputes=recomputes)
         self.loss_module: Any = LossModule(network, job, self.dtype, self.stopwatch, compiles)
         parallelize.shard(self.loss_module, blocks, mesh, weight_dtype(job, self.dtype), self.reshards)
         materialize(self.loss_module, device)

@@ -28,11 +28,13 @@ __all__ = [
     "reshards",
     "tokens_per_chunk",
     "warm_up_rows",
+    "with_recomputation_settled",
     "workers_like",
 ]
 
 ASSUMED_GBIT = 25
 ASSUMED_MFU = 0.4
+RECOMPUTED_WORK = 4 / 3  # a second forward pass
 # A CPU gains nothing from more, and its memory is shared with everything else on the node.
 MAX_CPU_TOKENS = 4096
 MOST_WORKERS_ADVISED = 1024
@@ -69,23 +71,38 @@ class Layout(NamedTuple):
         return None if self.compute_seconds is None else self.compute_seconds + self.network_seconds
 
 
-def choose_layout(job: Job, workers: Sequence[WorkerSpec], gbit: float = ASSUMED_GBIT) -> Layout:
+def choose_layout(
+    job: Job, workers: Sequence[WorkerSpec], gbit: float = ASSUMED_GBIT, mfu: float = ASSUMED_MFU
+) -> Layout:
     """The least traffic that memory allows. `workers` are by rank, with a node's side by side."""
-    group = _Group(job, workers)
+    group = _Group(with_recomputation_settled(job, workers), workers)
     if not group.fits():
         raise BadInput(_refusal(group))
-    fewest_nodes = group.layout(group.replicas(gathers_once=False), gbit)
+    fewest_nodes = group.layout(group.replicas(gathers_once=False), gbit, mfu)
     if not group.gathers_often(fewest_nodes.replicas):
         return fewest_nodes
     larger = group.replicas(gathers_once=True)
     if group.gathers_often(larger):
         return fewest_nodes
-    return min(fewest_nodes, group.layout(larger, gbit), key=lambda each: each.sent_bytes)
+    return min(fewest_nodes, group.layout(larger, gbit, mfu), key=lambda each: each.sent_bytes)
+
+
+def with_recomputation_settled(job: Job, workers: Sequence[WorkerSpec]) -> Job:
+    """Left open, it is on if `min_workers` of any kind need it. So a resize alone compiles nothing anew."""
+    if job.train.activation_checkpointing is not None:
+        return job
+    off, on = (updated(job, {"train.activation_checkpointing": each}) for each in (False, True))
+    for kind in {(each.device_type, each.memory, each.node_slots): each for each in workers}.values():
+        fewest = workers_like(kind, job.cluster.min_workers)
+        if not _Group(off, fewest).fits() and (_Group(on, fewest).fits() or not _Group(off, workers).fits()):
+            return on
+    return off
 
 
 def workers_like(spec: WorkerSpec, count: int) -> list[WorkerSpec]:
     """On as few nodes as have room for them."""
-    return [spec._replace(node=f"{spec.node}/{rank // spec.node_slots}") for rank in range(count)]
+    nodes = [spec._replace(node=f"{spec.node}/{number}") for number in range(-(-count // spec.node_slots))]
+    return [nodes[rank // spec.node_slots] for rank in range(count)]
 
 
 def accumulation_steps(total_rows: int, world_size: int, micro_batch: int | None) -> int:
@@ -146,7 +163,9 @@ class _Group:
         """A rank that has too little even in the most frugal layout, and the bytes that it needs."""
         is_lone = self.job.train.sharding != "hybrid" or len(self.nodes) == 1
         for ranks in [self.everyone] if is_lone else self.nodes:
-            need = min(self._least_bytes(ranks, each, is_lone) for each in self._resharding_options(ranks))
+            need = min(
+                self._least_bytes(len(ranks), each, is_lone) for each in self._resharding_options(ranks)
+            )
             if need > self._room(ranks):
                 return min(ranks, key=self.rooms.__getitem__), need
         return None
@@ -183,7 +202,7 @@ class _Group:
         """Whether any of them sends weights over the network for each micro-batch."""
         return any(each.reshards and self._spans_nodes(each.ranks) for each in replicas)
 
-    def layout(self, replicas: list[ReplicaLayout], gbit: float) -> Layout:
+    def layout(self, replicas: list[ReplicaLayout], gbit: float, mfu: float) -> Layout:
         job, count = self.job, len(replicas)
         rows = job.train.rows_per_rank(len(self.workers))
         micro_batches: list[int] = []
@@ -205,12 +224,15 @@ class _Group:
         compute_seconds = None
         if all(peaks):
             flops = rows * job.data.seq_len * flops_per_token(job.model, job.data.seq_len)
-            compute_seconds = flops / (min(peaks) * 1e12) / ASSUMED_MFU
+            work = RECOMPUTED_WORK if job.train.activation_checkpointing else 1
+            compute_seconds = work * flops / (min(peaks) * 1e12) / mfu
         network_seconds = 8 * sent_bytes / (gbit * 1e9)
         layout = Layout(
             replicas, micro_batches, "", device_bytes, sent_bytes, network_seconds, compute_seconds
         )
-        return layout._replace(explanation=f"{self._choice(replicas)} {_costs(layout, rows, gbit)}")
+        recomputing = " Activation checkpointing is on." if job.train.activation_checkpointing else ""
+        costs = _costs(layout, rows, gbit, mfu)
+        return layout._replace(explanation=f"{self._choice(replicas)}{recomputing} {costs}")
 
     def largest_micro_batch(
         self, room: int, shards: int, replica_count: int, rows: int, resharding: bool, *, accumulates: bool
@@ -246,7 +268,7 @@ class _Group:
 
     def _replica(self, ranks: range, *, is_lone: bool) -> ReplicaLayout | None:
         for resharding in self._resharding_options(ranks):
-            if self._least_bytes(ranks, resharding, is_lone) <= self._room(ranks):
+            if self._least_bytes(len(ranks), resharding, is_lone) <= self._room(ranks):
                 return ReplicaLayout(ranks, resharding)
         return None
 
@@ -256,12 +278,12 @@ class _Group:
             return [self.job.train.reshard]
         return [True] if not self._spans_nodes(ranks) and reshards(self.job, len(ranks)) else [False, True]
 
-    def _least_bytes(self, ranks: range, resharding: bool, is_lone: bool) -> int:
+    def _least_bytes(self, shards: int, resharding: bool, is_lone: bool) -> int:
         """At the worst size of the group, so that a replica stays as it is while other nodes come and go."""
         micro_batch = min(self.job.train.micro_batch or 1, self.most_rows)
-        replica_count = 1 if is_lone else -(-self.job.cluster.min_workers // len(ranks))
+        replica_count = 1 if is_lone else -(-self.job.cluster.min_workers // shards)
         accumulates = micro_batch < self.most_rows
-        return self._bytes(len(ranks), replica_count, micro_batch, resharding, accumulates, not is_lone)
+        return self._bytes(shards, replica_count, micro_batch, resharding, accumulates, not is_lone)
 
     def _bytes(
         self,
@@ -322,10 +344,10 @@ def _span(numbers: Sequence[int]) -> str:
     return " to ".join(map(str, sorted({min(numbers), max(numbers)})))
 
 
-def _costs(layout: Layout, rows: int, gbit: float) -> str:
+def _costs(layout: Layout, rows: int, gbit: float, mfu: float) -> str:
     parts = [f"Micro-batches have {_span([min(each, rows) for each in layout.micro_batches])} row(s)"]
     if layout.compute_seconds is not None:
-        parts.append(f"a step should compute for {layout.compute_seconds:.3g} s at {ASSUMED_MFU:.0%} MFU")
+        parts.append(f"a step should compute for {layout.compute_seconds:.3g} s at {mfu:.0%} MFU")
     if layout.sent_bytes:
         parts.append(
             f"a node sends {size(layout.sent_bytes)} a step, "

@@ -21,7 +21,7 @@ from forge_ray.profiling.traces import build_profiler
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
 from forge_ray.train.exchange import Exchange
-from forge_ray.train.layout import Layout, WorkerSpec, choose_layout, warm_up_rows
+from forge_ray.train.layout import Layout, WorkerSpec, choose_layout, warm_up_rows, with_recomputation_settled
 from forge_ray.train.step_log import StepLog
 
 
@@ -41,8 +41,9 @@ def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.de
         raise BadInput(
             "A worker reads other data than the driver. Set data.path to a dataset that all share."
         )
-    row_counts = warm_up_rows(job, spec)
-    warm_up(job, device, row_counts)
+    expected = with_recomputation_settled(job, [spec])
+    row_counts = warm_up_rows(expected, spec)
+    warm_up(expected, device, row_counts)
     if not job.metrics.peak_tflops:
         device_peak(device, compute_dtype(job, device))
     return Prepared(job, spec, stream, record["flops_per_token"], fewest_rows=min(2, *row_counts))
@@ -68,18 +69,19 @@ class Trainer:
         )
         dtype = "float32" if any(is_float32 for *_, is_float32 in workers) else "bfloat16"
         job = updated(job, {"train.dtype": dtype})
-        if (
-            job.train.sharding == "hybrid"
-        ):  # it was admitted, so only a node that has lost workers may not fit
+        specs = [WorkerSpec(*spec) for _, spec, _ in workers]
+        job = with_recomputation_settled(job, specs)
+        # It was admitted, so only a node that has lost workers may not fit.
+        if job.train.sharding == "hybrid":
             job = updated(job, {"train.sharding": "auto"})
         self._job: Job = job
-        self._layout: Layout = choose_layout(job, [WorkerSpec(*spec) for _, spec, _ in workers])
+        self._layout: Layout = choose_layout(job, specs)
         own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)
         self._replicas = replicas = Replicas(
             attempt,
             [replica.ranks for replica in self._layout.replicas],
             build=lambda: Engine(job, device, len(stream.names), own.reshards, fewest_rows),
-            kind=(dtype, own.reshards),
+            kind=(dtype, own.reshards, job.train.activation_checkpointing),
         )
         assert isinstance(replicas.model, Engine)
         self._engine = engine = replicas.model

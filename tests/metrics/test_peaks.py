@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from forge_ray import compute_mfu
+from forge_ray.metrics.data_sheets import listed_peak
 from forge_ray.metrics.worker import peaks
-from forge_ray.metrics.worker.peaks import device_peak, listed_peak
+from forge_ray.metrics.worker.peaks import device_peak
 
 
 @pytest.mark.parametrize(

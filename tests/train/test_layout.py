@@ -7,16 +7,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forge_ray.commands.planning.dry_run import H100
+from forge_ray.commands.planning.hardware import Hardware
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
-from forge_ray.metrics.worker.peaks import listed_peak
+from forge_ray.metrics.data_sheets import listed_peak
 from forge_ray.models.shape import parameter_count, resolve_model
 from forge_ray.train.admission import Admission
-from forge_ray.train.layout import WorkerSpec, choose_layout, warm_up_rows, workers_like
+from forge_ray.train.layout import (
+    WorkerSpec,
+    choose_layout,
+    warm_up_rows,
+    with_recomputation_settled,
+    workers_like,
+)
 from forge_ray.train.memory import GIB, USABLE_SHARE, device_bytes
+
+(H100,) = Hardware().workers(1, 1)
 
 
 def job_of(text):
@@ -83,6 +91,7 @@ def test_any_layout_covers_all_ranks_and_fits_each_card(preset, setting, kinds):
         layout = choose_layout(job, workers)
     except BadInput:
         return
+    job = with_recomputation_settled(job, workers)
     assert [rank for each in layout.replicas for rank in each.ranks] == list(range(len(workers)))
     for ranks, resharding in layout.replicas:
         assert ranks.start == 0 or workers[ranks.start - 1].node != workers[ranks.start].node
@@ -140,7 +149,11 @@ def test_traffic_and_step_time_are_predicted():
     ("job", "workers", "advice"),
     [
         ("llama-8b train.sharding=hybrid", nodes(8, 1), "train.sharding=auto"),
-        ("llama-1b train.micro_batch=64", nodes(1), "train.micro_batch=1"),
+        (
+            "llama-1b train.micro_batch=64 train.activation_checkpointing=false",
+            nodes(1),
+            "train.micro_batch=1",
+        ),
         ("llama-135m", nodes(32, gib=32, device_type="cpu"), "cluster.max_workers="),
     ],
 )
@@ -174,9 +187,9 @@ def test_a_roomy_card_compiles_once():
 def test_a_thousand_workers_are_laid_out_without_torch():
     code = (
         "import sys; from forge_ray.config import Job; from forge_ray.models.shape import resolve_model;"
-        "from forge_ray.commands.planning.dry_run import H100, choose_layout, workers_like;"
+        "from forge_ray.commands.planning.forecast import Hardware, choose_layout;"
         "job = Job(model=resolve_model(Job().model, 257));"
-        "assert len(choose_layout(job, workers_like(H100, 1024)).replicas) == 1024;"
+        "assert len(choose_layout(job, Hardware().workers(1024, 1)).replicas) == 1024;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
