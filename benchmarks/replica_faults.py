@@ -31,7 +31,8 @@ def main() -> None:
             break
         choices, model = random.Random(seed), list(MODELS)[seed % len(MODELS)]
         nodes = choices.choice(["abc", "aabb", "abbccc", "aab"])
-        with tempfile.TemporaryDirectory() as folder, Run(folder, model, nodes, 30, seed % 3 == 2) as run:
+        kind = {"spans_nodes": seed % 3 == 2, "moves_rows": seed % 4 >= 2}
+        with tempfile.TemporaryDirectory() as folder, Run(folder, model, nodes, 30, **kind) as run:
             while not run.has_finished and counts.total() < options.faults:
                 if fault := strike_at_random(run, choices):
                     counts[fault.place if isinstance(fault.place, str) else "at random", fault.kind] += 1

@@ -15,6 +15,7 @@ OPERATIONAL = frozenset(
         "train.activation_checkpointing",
         "train.sharding",
         "train.reshard",
+        "train.rows_follow_speed",
         "eval.every_steps",
         "eval.sequences",
     }
@@ -73,6 +74,7 @@ class Train(Section):
     activation_checkpointing: bool | None = None  # None: on where the job does not fit without it
     sharding: Literal["auto", "full", "hybrid"] = "auto"  # see train/layout.py
     reshard: bool | None = None  # None: chosen with the layout
+    rows_follow_speed: bool = True
     fp8: bool = False
     z_loss: NonNegativeFloat = 0.0
     balance_loss: NonNegativeFloat = 0.01

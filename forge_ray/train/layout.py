@@ -25,6 +25,7 @@ __all__ = [
     "accumulation_steps",
     "choose_layout",
     "compiles",
+    "micro_batches_for",
     "reshards",
     "tokens_per_chunk",
     "warm_up_rows",
@@ -85,6 +86,19 @@ def choose_layout(
     if group.gathers_often(larger):
         return fewest_nodes
     return min(fewest_nodes, group.layout(larger, gbit, mfu), key=lambda each: each.sent_bytes)
+
+
+def micro_batches_for(
+    job: Job, workers: Sequence[WorkerSpec], replicas: list[ReplicaLayout], counts: Sequence[int]
+) -> list[int] | None:
+    """By rank, where the ranks take these numbers of rows. None if that does not fit."""
+    group, sizes = _Group(job, workers), []
+    for replica in replicas:
+        rows = max(counts[rank] for rank in replica.ranks)
+        sizes += (own := group.micro_batches(replica, len(replicas), rows))
+        if not group.holds(replica, len(replicas), own, rows):
+            return None
+    return sizes
 
 
 def with_recomputation_settled(job: Job, workers: Sequence[WorkerSpec]) -> Job:
@@ -208,7 +222,7 @@ class _Group:
         micro_batches: list[int] = []
         device_bytes = sent_bytes = 0
         for replica in replicas:
-            sizes = self._micro_batches(replica, count, rows)
+            sizes = self.micro_batches(replica, count, rows)
             micro_batches += sizes
             passes = -(-rows // min(sizes))
             peak = self._tensor_bytes(
@@ -251,7 +265,7 @@ class _Group:
         # All rows at once are tried apart, since they need no room for summed gradients.
         return max(1, bisect_left(range(1, most), True, key=is_too_large)) if is_too_large(most) else most
 
-    def _micro_batches(self, replica: ReplicaLayout, replica_count: int, rows: int) -> list[int]:
+    def micro_batches(self, replica: ReplicaLayout, replica_count: int, rows: int) -> list[int]:
         """For each rank the largest that fits, evened out over the step."""
         if self.job.train.micro_batch:
             return [self.job.train.micro_batch] * len(replica.ranks)
@@ -265,6 +279,13 @@ class _Group:
         accumulates = largest(self._room(replica.ranks), False) < rows
         passes = [-(-rows // largest(self.rooms[rank], accumulates)) for rank in replica.ranks]
         return [-(-rows // each) for each in passes]
+
+    def holds(self, replica: ReplicaLayout, replica_count: int, micro_batches: list[int], rows: int) -> bool:
+        step = (replica.reshards, min(micro_batches) < rows, replica_count > 1)
+        return all(
+            self._bytes(len(replica.ranks), replica_count, min(size, rows), *step) <= self.rooms[rank]
+            for rank, size in zip(replica.ranks, micro_batches, strict=True)
+        )
 
     def _replica(self, ranks: range, *, is_lone: bool) -> ReplicaLayout | None:
         for resharding in self._resharding_options(ranks):

@@ -1,7 +1,7 @@
 """The language-model trainer on one rank: what it prepares once, and the function that each group runs."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 
 from forge_ray.config import Job
 from forge_ray.config.parse import updated
-from forge_ray.data.batch import Batch, Origin, rank_rows
+from forge_ray.data.batch import Batch, Origin
 from forge_ray.data.stream import Stream, steps_after
 from forge_ray.elastic.status import Phase
 from forge_ray.elastic.worker.attempt import Attempt, current_attempt
@@ -21,7 +21,15 @@ from forge_ray.profiling.traces import build_profiler
 from forge_ray.train.device import compute_dtype
 from forge_ray.train.engine import Engine, PendingStep, warm_up
 from forge_ray.train.exchange import Exchange
-from forge_ray.train.layout import Layout, WorkerSpec, choose_layout, warm_up_rows, with_recomputation_settled
+from forge_ray.train.layout import (
+    Layout,
+    WorkerSpec,
+    choose_layout,
+    micro_batches_for,
+    warm_up_rows,
+    with_recomputation_settled,
+)
+from forge_ray.train.shares import Pace, Shares
 from forge_ray.train.step_log import StepLog
 
 
@@ -31,6 +39,7 @@ class Prepared(NamedTuple):
     stream: Stream
     flops_per_token: float
     fewest_rows: int  # for which it has compiled code
+    pace: Pace
 
 
 def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.device) -> Prepared:
@@ -46,7 +55,7 @@ def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.de
     warm_up(expected, device, row_counts)
     if not job.metrics.peak_tflops:
         device_peak(device, compute_dtype(job, device))
-    return Prepared(job, spec, stream, record["flops_per_token"], fewest_rows=min(2, *row_counts))
+    return Prepared(job, spec, stream, record["flops_per_token"], min(2, *row_counts), Pace())
 
 
 def train() -> None:
@@ -60,22 +69,23 @@ class Trainer:
     """Making one lays the group out and restores its state."""
 
     def __init__(self, attempt: Attempt) -> None:
-        job, spec, stream, flops_per_token, fewest_rows = attempt.context.prepared
+        job, spec, stream, flops_per_token, fewest_rows, pace = attempt.context.prepared
         device, given = attempt.context.device, attempt.assignment
         self._attempt, self._stream, self._rank = attempt, stream, given.rank
         # Processors may differ, and a collective needs one type. GPUs without bf16 never join ones with it.
-        workers = sorted(
-            attempt.control.gather((given.rank, tuple(spec), compute_dtype(job, device) == torch.float32))
-        )
-        dtype = "float32" if any(is_float32 for *_, is_float32 in workers) else "bfloat16"
+        own_facts = (tuple(spec), compute_dtype(job, device) == torch.float32, pace.seconds_per_row)
+        described, in_float32, paces = zip(*self._gather_by_rank(own_facts), strict=True)
+        dtype = "float32" if any(in_float32) else "bfloat16"
         job = updated(job, {"train.dtype": dtype})
-        specs = [WorkerSpec(*spec) for _, spec, _ in workers]
+        specs = [WorkerSpec(*each) for each in described]
         job = with_recomputation_settled(job, specs)
         # It was admitted, so only a node that has lost workers may not fit.
         if job.train.sharding == "hybrid":
             job = updated(job, {"train.sharding": "auto"})
         self._job: Job = job
         self._layout: Layout = choose_layout(job, specs)
+        self._micro_batches_for = fitted = partial(micro_batches_for, job, specs, self._layout.replicas)
+        self._shares = Shares(job.train.global_batch, paces, pace, fit=lambda counts: bool(fitted(counts)))
         own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)
         self._replicas = replicas = Replicas(
             attempt,
@@ -99,12 +109,16 @@ class Trainer:
         if replicas.links and not replicas.is_lone:
             self._exchange = Exchange(replicas.links, replicas.layout, engine.optimizer.shapes, engine.dtype)
         attempt.event("layout", self._layout.explanation, replicas=len(replicas.layout), if_changed=True)
+        if not self._shares.are_even:
+            attempt.event("shares", self._shares.describe())
 
     def run(self) -> None:
         attempt, job, steps = self._attempt, self._job, self._steps
         context, first = attempt.context, steps.restored.step
         missing, seconds_spent = self._take_over(next(steps_after(job, first), 0))
         batches = self._batches(first, missing)
+        attempt.cleanup.callback(lambda: batches.close())
+        follows_speed = job.train.rows_follow_speed and attempt.assignment.world_size > 1
         profiler = attempt.cleanup.enter_context(
             build_profiler(
                 job.profiling, context.submission.run, self._rank, partial(context.event, "notice")
@@ -115,11 +129,21 @@ class Trainer:
         log = StepLog(job, self._stream, attempt, steps, started=time.time() - seconds_spent)
         in_flight: list[PendingStep] = []
 
+        def record(queued: PendingStep, evaluate: Callable[[], dict[str, float]] | None = None) -> None:
+            log.record(queued, evaluate)
+            if follows_speed:
+                result = queued.wait()
+                self._shares.add_timing(result.compute_sec, result.tokens // job.data.seq_len)
+
         def finish() -> None:
             if in_flight:
-                log.record(in_flight.pop())
+                record(in_flight.pop())
 
         for step in steps.over(steps_after(job, first), finish):
+            if follows_speed and self._shares.revise(self._gather_by_rank):
+                attempt.event("shares", self._shares.describe())
+                batches.close()
+                batches = self._batches(step - 1, list(range(job.train.global_batch)))
             rows, batch, accumulation_steps = log.wait_for_batch(batches)
             with attempt.progress.during(Phase.PROFILING):
                 profiler.step(step)
@@ -129,9 +153,9 @@ class Trainer:
             finish()  # a lone replica reads results one step late, so that its device always has work queued
             if (every := job.eval.every_steps) and (step % every == 0 or step == job.train.steps):
                 self._engine.owe_evaluation(step)
-                log.record(queued, self._evaluate)
+                record(queued, self._evaluate)
             elif self._exchange:
-                log.record(queued)
+                record(queued)
             else:
                 in_flight.append(queued)
 
@@ -169,25 +193,28 @@ class Trainer:
                 engine.drop_gradients()
         return [row for row in range(self._job.train.global_batch) if row not in covered], spent
 
-    def _batches(self, first: int, missing: list[int]) -> Iterator[tuple[list[int], Batch, int]]:
+    def _batches(self, first: int, missing: list[int]) -> Generator[tuple[list[int], Batch, int], None, None]:
         """Each step's rows for this rank, their samples, and the micro-batches that its replica needs."""
-        job, world_size = self._job, self._attempt.assignment.world_size
+        job, shares = self._job, self._shares
+        sizes = self._micro_batches_for(shares.counts) or self._layout.micro_batches
 
         def share(rows: list[int]) -> tuple[list[int], int]:
-            parts = {rank: rank_rows(len(rows), rank, world_size) for rank in self._replicas.own}
-            most = max(-(-len(part) // self._layout.micro_batches[rank]) for rank, part in parts.items())
+            parts = shares.parts(len(rows))
+            most = max(-(-len(parts[rank]) // sizes[rank]) for rank in self._replicas.own)
             return rows[parts[self._rank].start : parts[self._rank].stop], most
 
         steps, total = steps_after(job, first), job.train.global_batch
         opening = next(steps) if len(missing) < total else None
-        usual = rank_rows(total, self._rank, world_size)
-        prefetched = self._attempt.cleanup.enter_context(self._stream.prefetched(steps, usual))
-        if opening:
-            rows, accumulation_steps = share(missing)
-            yield rows, self._stream.batch(opening, rows), accumulation_steps
-        rows, accumulation_steps = share(list(range(total)))
-        for batch in prefetched:
-            yield rows, batch, accumulation_steps
+        with self._stream.prefetched(steps, shares.parts(total)[self._rank]) as prefetched:
+            if opening:
+                rows, accumulation_steps = share(missing)
+                yield rows, self._stream.batch(opening, rows), accumulation_steps
+            rows, accumulation_steps = share(list(range(total)))
+            for batch in prefetched:
+                yield rows, batch, accumulation_steps
+
+    def _gather_by_rank(self, value: Any) -> list[Any]:
+        return [each for _, each in sorted(self._attempt.control.gather((self._rank, value)))]
 
     def _evaluate(self) -> dict[str, float]:
         held_out = {name: held for name in self._stream.names if (held := self._stream.held_out(name))}

@@ -112,8 +112,8 @@ def undisturbed(job, last):
 class Run:
     """A node's workers are one replica. With `spans_nodes`, each is told that it has a node to itself."""
 
-    def __init__(self, folder, model, nodes, steps=30, spans_nodes=False):
-        self.job, self._spans_nodes = job_of(model, steps), spans_nodes
+    def __init__(self, folder, model, nodes, steps=30, spans_nodes=False, moves_rows=False):
+        self.job, self._spans_nodes, self._moves_rows = job_of(model, steps), spans_nodes, moves_rows
         self.submission = runs.submit(Folder(folder), {})
         self.workers, self.groups = [], []
         self.losses, self.evaluations = defaultdict(list), defaultdict(list)
@@ -146,7 +146,7 @@ class Run:
         """A worker for each letter."""
         for node in nodes:
             self.workers.append(worker := Worker(node, *start_worker()))
-            worker.tell("prepare", self.job, self.submission, node)
+            worker.tell("prepare", self.job, self.submission, node, self._moves_rows)
 
     def train(self, steps=2, fault=None, workers=None):
         """One group, until the fault or for about so many steps."""

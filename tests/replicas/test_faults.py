@@ -103,6 +103,16 @@ def test_regroups_leave_nothing_behind(tmp_path):
             assert now.resident_bytes < first.resident_bytes + 2**24
 
 
+def test_rows_that_move_between_ranks_change_no_loss_also_through_faults(tmp_path):
+    with Run(tmp_path, "adamw", "abbc", moves_rows=True) as run:
+        group = run.train(5)
+        assert len({tuple(map(tokens.get, group.workers)) for tokens in group.tokens.values()}) > 2
+        run.train(4, Fault("kill", "exchange", 3, passes=3))
+        run.train(4, Fault("kill", "forward", 0, passes=5))
+        run.train(4)  # a lone replica
+        run.check()
+
+
 def test_faults_at_random(tmp_path):
     choices = random.Random(0)
     with Run(tmp_path, "adamw", "abb", steps=12) as run:

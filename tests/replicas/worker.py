@@ -4,6 +4,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import random
 import signal
 import threading
 import traceback
@@ -23,7 +24,7 @@ from forge_ray.elastic.worker import peer_copy
 from forge_ray.elastic.worker.attempt import Attempt, Leave, WorkerContext
 from forge_ray.elastic.worker.process_group import Links, open_store
 from forge_ray.elastic.worker.steps import Steps
-from forge_ray.train import exchange, loop
+from forge_ray.train import exchange, loop, shares
 from forge_ray.train.engine import Engine, warm_up
 from forge_ray.train.layout import ReplicaLayout, WorkerSpec
 from forge_ray.train.loss import LossModule
@@ -102,8 +103,12 @@ class Worker:
 
     # What the test asks for.
 
-    def prepare(self, job, submission, node):
-        prepared = loop.Prepared(job, WorkerSpec(node, "cpu", 2**34), Stream(job), 1.0, 1)
+    def prepare(self, job, submission, node, moves_rows):
+        if moves_rows:  # after almost every step, since this worker seems to have any speed
+            shares.WINDOW_SECONDS, shares.FEWEST_STEPS = 0, 1
+            add_timing, draw = shares.Shares.add_timing, random.Random(node)
+            shares.Shares.add_timing = lambda self, _, rows: add_timing(self, rows * draw.uniform(1, 5), rows)
+        prepared = loop.Prepared(job, WorkerSpec(node, "cpu", 2**34), Stream(job), 1.0, 1, shares.Pace())
         self._context = WorkerContext(
             job, submission, ranks.CPU, None, lambda *_, **__: None, lambda **_: self, prepared, HOST, True
         )

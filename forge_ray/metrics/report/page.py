@@ -44,6 +44,7 @@ TONES = {
     "straggler": "warn",
     "network": "warn",
     "layout": "change",
+    "shares": "change",
     "regroup": "change",
     "restore": "change",
     "checkpoint": "good",
