@@ -1,6 +1,6 @@
-"""What the network and the protection of the state cost when nothing fails, on three test hosts.
+"""What the network, a slow worker and saving cost on three test hosts, and how well a plan predicts a step.
 
-    python -m benchmarks.host_speed [traffic] [slow_link] [protection] [--against CHECKOUT]
+    python -m benchmarks.host_speed [traffic] [slow_link] [protection] [unequal] [plan] [--against CHECKOUT]
 
 CHECKOUT is another version of forge-ray, which then runs the same jobs.
 """
@@ -20,6 +20,8 @@ from benchmarks.host_faults import GBIT, HOSTS
 from forge_ray.config import Model
 from forge_ray.metrics.history import timeline
 from forge_ray.models.shape import parameter_count, resolve_model
+from forge_ray.runs import latest_submission
+from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
 from tests.support.hosts import Network
 from tests.support.jobs import FORGE_RAY, start_job
 from tests.support.servers import CHECKOUT, running, wait_for
@@ -28,6 +30,19 @@ PEER = Path(__file__).with_name("fsdp_peer.py")
 SMALL = {"preset": "llama-135m", "vocab_size": 320}
 LARGE = {"preset": "llama-135m", "vocab_size": 49_152, "tie_embeddings": False}
 SEQ_LEN = 128
+ROW_SECONDS = 0.1
+# Two cores cannot give three workers a speed each, so they sleep as if they had devices of their own.
+PACED = f"""
+import os, time
+import ray
+from forge_ray.model.llama import Block
+
+class Paced(Block):
+    def forward(self, x, *arguments):
+        slowdown = 2 if os.uname().nodename == "host2" else 1
+        time.sleep({ROW_SECONDS} * slowdown * len(x) * ray.is_initialized())
+        return super().forward(x, *arguments)
+"""
 
 
 def all_reduce_bytes(model):
@@ -50,7 +65,7 @@ def three_hosts(checkout=CHECKOUT):
 def training(checkout, model, *settings):
     with three_hosts(checkout) as (folder, network):
         settings = [
-            *(f"model.{name}={str(value).lower()}" for name, value in model.items()),
+            *(f"model.{name}={value}" for name, value in model.items()),
             *f"cluster.min_workers={HOSTS} cluster.max_workers={HOSTS} train.dtype=bfloat16".split(),
             *f"train.steps=1000000 data.seq_len={SEQ_LEN} metrics.log_interval=1".split(),
             *settings,
@@ -143,8 +158,43 @@ def protection(options):
             print(f"{cost / 600:.2%} of throughput", flush=True)
 
 
+def unequal(_):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "paced.py").write_text(PACED)
+        model, losses = {"n_layers": 1, "block": f"{folder}/paced.py:Paced"}, []
+        for follows in ("true", "false"):
+            settings = ["train.dtype=float32", "train.global_batch=32", f"train.rows_follow_speed={follows}"]
+            with training(CHECKOUT, model, *settings) as (network, job):
+                watch(network.hosts[0], lambda: step_ends(job), 4)
+                seconds, _ = watch(network.hosts[0], lambda: step_ends(job), 8)
+                losses.append(list(job.losses().values())[:14])
+            share = 32 / seconds / (2.5 / ROW_SECONDS)
+            print(f"rows_follow_speed={follows}: {share:.0%} of the sum of the workers' rates", flush=True)
+    print(f"the losses differ by at most {np.abs(np.subtract(*losses)).max():.1e}")
+
+
+def plan(_):
+    """The plan is given the MFU of the same job at the full rate, as a user would take it from a trial."""
+    workers = workers_like(WorkerSpec("node", "cpu", 8 << 30, peak_tflops=1), HOSTS)
+    sharded = ["train.sharding=full", "checkpoint.snapshots=false"]
+    cases = [({"preset": "llama-34m"}, []), ({"preset": "llama-34m", "n_experts": 4}, sharded), (SMALL, [])]
+    for model, settings in cases:
+        with training(CHECKOUT, model, *accumulating(2), *settings) as (network, job):
+            stored = latest_submission(job.run).job()
+            seconds, _ = watch(network.hosts[0], lambda: step_ends(job), 5)
+            at_peak = choose_layout(stored, workers, GBIT, mfu=1)
+            mfu = at_peak.compute_seconds / (seconds - at_peak.network_seconds)
+            for gbit in (3, 1, 0.3):
+                for host in network.hosts:
+                    host.limit(gbit)
+                seconds, _ = watch(network.hosts[0], lambda: step_ends(job), 3)
+                predicted = choose_layout(stored, workers, gbit, mfu).step_seconds
+                name = f"{parameter_count(stored.model) / 1e6:.0f}M at {gbit} Gbit/s"
+                print(f"{name}: {seconds:.2f} s, predicted {predicted / seconds - 1:+.0%}", flush=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (traffic, slow_link, protection)}
+    parts = {part.__name__: part for part in (traffic, slow_link, protection, unequal, plan)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
