@@ -15,12 +15,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks.host_faults import GBIT, HOSTS
-from forge_ray.config import Model
+from forge_ray.config import Job, Model
 from forge_ray.metrics.history import timeline
 from forge_ray.models.shape import parameter_count, resolve_model
 from forge_ray.runs import latest_submission
+from forge_ray.train.device import compute_dtype
 from forge_ray.train.layout import WorkerSpec, choose_layout, workers_like
 from tests.support.hosts import Network
 from tests.support.jobs import FORGE_RAY, start_job
@@ -29,6 +31,8 @@ from tests.support.servers import CHECKOUT, running, wait_for
 PEER = Path(__file__).with_name("fsdp_peer.py")
 SMALL = {"preset": "llama-135m", "vocab_size": 320}
 LARGE = {"preset": "llama-135m", "vocab_size": 49_152, "tie_embeddings": False}
+DTYPE = compute_dtype(Job(model=resolve_model(Model(**SMALL), 1)), torch.device("cpu"))
+DTYPE_NAME = str(DTYPE).removeprefix("torch.")
 SEQ_LEN = 128
 ROW_SECONDS = 0.1
 # Two cores cannot give three workers a speed each, so they sleep as if they had devices of their own.
@@ -46,8 +50,8 @@ class Paced(Block):
 
 
 def all_reduce_bytes(model):
-    """What one host sends in a ring all-reduce of bf16 gradients."""
-    return 2 * parameter_count(resolve_model(Model(**model), 1)) * 2 * (HOSTS - 1) / HOSTS
+    """What one host sends in a ring all-reduce of the gradients."""
+    return DTYPE.itemsize * parameter_count(resolve_model(Model(**model), 1)) * 2 * (HOSTS - 1) / HOSTS
 
 
 @contextlib.contextmanager
@@ -66,7 +70,7 @@ def training(checkout, model, *settings):
     with three_hosts(checkout) as (folder, network):
         settings = [
             *(f"model.{name}={value}" for name, value in model.items()),
-            *f"cluster.min_workers={HOSTS} cluster.max_workers={HOSTS} train.dtype=bfloat16".split(),
+            *f"cluster.min_workers={HOSTS} cluster.max_workers={HOSTS} train.dtype={DTYPE_NAME}".split(),
             *f"train.steps=1000000 data.seq_len={SEQ_LEN} metrics.log_interval=1".split(),
             *settings,
         ]
@@ -129,7 +133,7 @@ def slow_link(options):
     with three_hosts() as (folder, network), contextlib.ExitStack() as stack:
         (log := folder / "ends").touch()
         for rank, host in enumerate(network.hosts):
-            command = [*host.enter, sys.executable, PEER, network.hosts[0].address, rank, log]
+            command = [*host.enter, sys.executable, PEER, network.hosts[0].address, rank, DTYPE_NAME, log]
             stack.enter_context(
                 running(command, folder / f"{rank}.log", env=network.env, stdin=subprocess.DEVNULL)
             )
