@@ -40,7 +40,16 @@ CARDS = {
     "H100": "NVIDIA H100 80GB HBM3,9,0,79.2",
     "B200": "NVIDIA B200,10,0,178.4",
 }
-RECIPES = ["tiny", "own_model", "smollm2_continued", "moe_small", "llama_1b", "dclm_1b", "llama_8b"]
+RECIPES = [
+    "tiny",
+    "own_model",
+    "smollm2_continued",
+    "moe_small",
+    "llama_1b",
+    "dclm_1b",
+    "llama_8b",
+    "llama_8b_32k",
+]
 # Recipes get a vocabulary like GPT-2's, and presets Llama 3's.
 RECIPE_VOCABULARY, PRESET_VOCABULARY = 49_152, 128_256
 
@@ -71,7 +80,7 @@ def measure(job):
     micro_batch, estimate = layout.micro_batches[0], layout.device_bytes + workspace_bytes(machine)
     job = updated(job, {"train.micro_batch": micro_batch, "train.reshard": layout.replicas[0].reshards})
     # Two full micro-batches, and a shorter one if the job has any. More would add nothing new.
-    rows = -(-job.train.global_batch // workers)
+    rows = job.train.rows_per_rank(workers)
     rows = min(rows, 3 * micro_batch - 1 if rows % micro_batch else 2 * micro_batch)
     tokens = np.zeros((rows, job.data.seq_len), np.int64)
     documents = (tokens + np.arange(job.data.seq_len) // 500) if job.data.mask_documents else None
@@ -79,7 +88,7 @@ def measure(job):
     torch.compiler.reset()
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=workers, device_id=device)
-    engine = Engine(updated(job, {"train.global_batch": rows * workers}), device, 1)
+    engine = Engine(updated(job, {"train.global_batch": rows * job.train.teams(workers)}), device, 1)
     for step in (1, 2, 3):
         torch.cuda.reset_peak_memory_stats()
         waits = driver.syncs

@@ -86,6 +86,7 @@ def make_plan(job: Job, trust_code: bool = False) -> Plan:
     if is_custom(model) and not is_custom(given) and not trust_code:
         raise refuse_untrusted(model.init_from)
     job = job.model_copy(update={"model": model})
+    _check_context_parallel(job)
 
     origin, fork_source = Origin(), None
     if past:
@@ -152,6 +153,19 @@ def _check_evaluation(job: Job, stream: Stream) -> None:
             f"eval.every_steps is set, but nothing is held out in {', '.join(stream.names)}. Prepare the "
             "text as more documents or with a larger --held-out, or set eval.every_steps=none."
         )
+
+
+def _check_context_parallel(job: Job) -> None:
+    size, model = job.train.context_parallel, job.model
+    problems = {
+        f"needs cluster.min_workers={size} or more": job.cluster.min_workers < size,
+        f"must divide model.n_heads ({model.n_heads})": (model.n_heads or 0) % size,
+        f"must divide data.seq_len ({job.data.seq_len})": job.data.seq_len % size,
+        "does not work with experts, whose balance loss needs whole sequences": model.n_experts,
+        "does not work with your own model.block or model.module": is_custom(model),
+    }
+    if size > 1 and (found := [text for text, applies in problems.items() if applies]):
+        raise BadInput(f"train.context_parallel={size} {', and '.join(found)}.")
 
 
 def _check_warmup(job: Job) -> None:

@@ -67,7 +67,7 @@ class Job(Section):
     @property
     def most_workers(self) -> int:
         """A worker beyond the global batch would have no sample."""
-        useful = max(self.cluster.min_workers, self.train.global_batch)
+        useful = max(self.cluster.min_workers, self.train.global_batch * self.train.context_parallel)
         return min(self.cluster.max_workers or useful, useful)
 
     @property

@@ -25,6 +25,7 @@ MOST = {
     "train.steps": 10**12,
     "train.global_batch": 2**20,
     "train.micro_batch": 2**20,
+    "train.context_parallel": 2**12,
     "cluster.min_workers": 2**14,
     "cluster.cpus_per_worker": 2**10,
     "cluster.wait_seconds": 10**9,

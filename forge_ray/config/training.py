@@ -15,6 +15,7 @@ OPERATIONAL = frozenset(
         "train.activation_checkpointing",
         "train.sharding",
         "train.reshard",
+        "train.context_parallel",
         "train.rows_follow_speed",
         "eval.every_steps",
         "eval.sequences",
@@ -72,17 +73,21 @@ class Train(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     compile: bool | None = None  # None: on, except for the tiny preset
     activation_checkpointing: bool | None = None  # None: on where the job does not fit without it
-    sharding: Literal["auto", "full", "hybrid"] = "auto"  # see train/layout.py
+    sharding: Literal["auto", "full", "hybrid"] = "auto"  # see train/layout/
     reshard: bool | None = None  # None: chosen with the layout
+    context_parallel: PositiveInt = 1  # the workers in a team, which share each sequence
     rows_follow_speed: bool = True
     fp8: bool = False
     z_loss: NonNegativeFloat = 0.0
     balance_loss: NonNegativeFloat = 0.01
     router_z_loss: NonNegativeFloat = 0.001
 
+    def teams(self, world_size: int) -> int:
+        return max(1, world_size // self.context_parallel)
+
     def rows_per_rank(self, world_size: int) -> int:
         """The largest share of a step's rows that any rank gets."""
-        return -(-self.global_batch // world_size)
+        return -(-self.global_batch // self.teams(world_size))
 
 
 class Optimizer(Section):

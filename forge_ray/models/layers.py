@@ -15,6 +15,7 @@ from forge_ray.models.args import (
     ModelArgs,
 )
 from forge_ray.models.attention import attend
+from forge_ray.models.context_parallel import attend_in_team
 
 INIT_STD = 0.02
 
@@ -26,6 +27,7 @@ class Positions(NamedTuple):
     sin: Tensor
     mask: Tensor | None  # [rows, 1, seq_len, seq_len], added to the scores; None: causal
     starts: Tensor | None = None  # of documents, which flash attention takes in place of the mask
+    team_size: int = 1  # the ranks that share each sequence; cos and sin are for this rank's tokens
 
 
 def rotary_table(sizes: ModelArgs, seq_len: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -76,6 +78,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=2)
         q, k = rotate(self.q_norm(q), positions), rotate(self.k_norm(k), positions)
+        if positions.team_size > 1:
+            mixed = attend_in_team(q, k, v, positions.mask, positions.starts, positions.team_size)
+            return self.out(mixed.flatten(2))
         v = v.contiguous()  # a view would keep the unrotated q and k alive until backward
         return self.out(attend(q, k, v, positions.mask, positions.starts).flatten(2))
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from forge_ray.models.args import ModelArgs
 from forge_ray.models.attention import Documents, has_flash
+from forge_ray.models.context_parallel import own_tokens
 from forge_ray.models.layers import Attention, FeedForward, Positions, Projection, rotary_table
 from forge_ray.models.moe import Experts
 
@@ -39,15 +40,23 @@ class Llama(nn.Module):
     def head_weight(self) -> Tensor:
         return (self.head or self.embedding).weight
 
-    def features(self, tokens: Tensor, documents: Documents | None = None) -> tuple[Tensor, Tensor | None]:
-        """What the head reads, and any routing statistics as [rows, layers, 2 + n_experts]."""
+    def features(
+        self, tokens: Tensor, documents: Documents | None = None, team_size: int = 1
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the head reads, and any routing statistics as [rows, layers, 2 + n_experts].
+
+        In a team, `tokens` are this rank's part of each sequence, and `documents` cover all of it.
+        """
         x = self.embedding(tokens)
         mask = starts = None
         if documents:
             starts = documents.starts if has_flash(x, self.sizes.head_dim) else None
             # A user's block may read the mask itself.
             mask = documents.mask(x.dtype) if starts is None or self.has_custom_blocks else None
-        positions = Positions(*rotary_table(self.sizes, tokens.shape[1], tokens.device), mask, starts)
+        cos, sin = rotary_table(self.sizes, seq_len := team_size * tokens.shape[1], tokens.device)
+        if team_size > 1:
+            cos, sin = (each[own_tokens(seq_len, team_size)].clone() for each in (cos, sin))
+        positions = Positions(cos, sin, mask, starts, team_size)
         routing = []
         for block in self.blocks:
             x = block(x, positions)

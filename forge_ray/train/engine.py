@@ -21,6 +21,7 @@ from forge_ray.data.stream import HeldOut
 from forge_ray.elastic.worker.process_group import Links
 from forge_ray.models.args import model_args
 from forge_ray.models.build import blocks_of, build, fill_initial, materialize
+from forge_ray.models.context_parallel import own_tokens
 from forge_ray.models.hf import weights as hf_weights
 from forge_ray.models.shape import is_custom, is_run, resolve_model, split_step
 from forge_ray.profiling.timer import DeviceClock, Stopwatch
@@ -73,7 +74,7 @@ class Engine:
         blocks = blocks_of(network)
         matrices = hidden_matrices(network, blocks)
         if job.train.fp8:
-            parallelize.use_fp8(blocks, device, job.data.seq_len)
+            parallelize.use_fp8(blocks, device, job.data.seq_len // job.train.context_parallel)
         if compiles := layout.compiles(job):
             parallelize.require_compiler(device)
         # On a CPU the compiler has grouped matmuls only in bf16.
@@ -125,7 +126,9 @@ class Engine:
     def step(self, step: int, batch: Batch, copy: Future | None = None) -> PendingStep:
         """Queue a whole step of a lone replica, in which this rank has its even share of the rows."""
         train = self.job.train
-        count = layout.accumulation_steps(train.global_batch, self.shard_count, train.micro_batch)
+        count = layout.accumulation_steps(
+            train.global_batch, train.teams(self.shard_count), train.micro_batch
+        )
         self.accumulate(step, (), batch, count)
         self.reduce(copy=copy)
         self.update(step)
@@ -139,6 +142,8 @@ class Engine:
                 StepStats(self.n_sources, self.device),
                 max(1, accumulation_steps),
             )
+        own = own_tokens(self.job.data.seq_len, self.job.train.context_parallel)
+        batch = replace(batch, inputs=batch.inputs[:, own], targets=batch.targets[:, own])
         self._stats.count(batch)
         for number, micro_batch in enumerate(
             micro_batches(batch, accumulation_steps, self.device, self._fewest_rows), 1

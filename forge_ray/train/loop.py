@@ -1,6 +1,7 @@
 """The language-model trainer on one rank: what it prepares once, and the function that each group runs."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple
@@ -85,7 +86,11 @@ class Trainer:
         self._job: Job = job
         self._layout: Layout = choose_layout(job, specs)
         self._micro_batches_for = fitted = partial(micro_batches_for, job, specs, self._layout.replicas)
-        self._shares = Shares(job.train.global_batch, paces, pace, fit=lambda counts: bool(fitted(counts)))
+        self._teams = [
+            team for each in self._layout.replicas for team in each.teams(job.train.context_parallel)
+        ]
+        by_team = [paces[team.start] for team in self._teams]
+        self._shares = Shares(job.train.global_batch, by_team, pace, fit=lambda counts: bool(fitted(counts)))
         own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)
         self._replicas = replicas = Replicas(
             attempt,
@@ -118,7 +123,8 @@ class Trainer:
         missing, seconds_spent = self._take_over(next(steps_after(job, first), 0))
         batches = self._batches(first, missing)
         attempt.cleanup.callback(lambda: batches.close())
-        follows_speed = job.train.rows_follow_speed and attempt.assignment.world_size > 1
+        follows_speed = job.train.rows_follow_speed and len(self._teams) > 1
+        follows_speed &= job.train.context_parallel == 1  # or a rank's time includes waits for its team
         profiler = attempt.cleanup.enter_context(
             build_profiler(
                 job.profiling, context.submission.run, self._rank, partial(context.event, "notice")
@@ -196,16 +202,20 @@ class Trainer:
     def _batches(self, first: int, missing: list[int]) -> Generator[tuple[list[int], Batch, int], None, None]:
         """Each step's rows for this rank, their samples, and the micro-batches that its replica needs."""
         job, shares = self._job, self._shares
-        sizes = self._micro_batches_for(shares.counts) or self._layout.micro_batches
+        sizes = (not shares.are_even and self._micro_batches_for(shares.counts)) or self._layout.micro_batches
+
+        def parts_of(count: int) -> defaultdict[int, range]:
+            teams = zip(self._teams, shares.parts(count), strict=True)
+            return defaultdict(lambda: range(0), {rank: part for team, part in teams for rank in team})
 
         def share(rows: list[int]) -> tuple[list[int], int]:
-            parts = shares.parts(len(rows))
+            parts = parts_of(len(rows))
             most = max(-(-len(parts[rank]) // sizes[rank]) for rank in self._replicas.own)
             return rows[parts[self._rank].start : parts[self._rank].stop], most
 
         steps, total = steps_after(job, first), job.train.global_batch
         opening = next(steps) if len(missing) < total else None
-        with self._stream.prefetched(steps, shares.parts(total)[self._rank]) as prefetched:
+        with self._stream.prefetched(steps, parts_of(total)[self._rank]) as prefetched:
             if opening:
                 rows, accumulation_steps = share(missing)
                 yield rows, self._stream.batch(opening, rows), accumulation_steps

@@ -88,7 +88,9 @@ class LossModule(nn.Module):
             if model.module:
                 logits = self.network(inputs) if documents is None else self.network(inputs, documents.ids)
             else:
-                features, routing = self.network.features(inputs, documents)
+                # Evaluation keeps no activations, so it needs no team.
+                team_size = train.context_parallel if torch.is_grad_enabled() else 1
+                features, routing = self.network.features(inputs, documents, team_size)
         with self.stopwatch.running():
             if model.module:
                 losses, log_partition = token_losses(logits, targets)

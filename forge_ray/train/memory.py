@@ -1,5 +1,7 @@
 """How much memory a rank needs, on its device and on the host. Needs no torch."""
 
+import math
+
 from forge_ray.config import Job
 from forge_ray.models.args import model_args
 from forge_ray.models.kernels import has_flash_attention
@@ -84,7 +86,7 @@ def device_bytes(
     gradients = 4 * total // (shards if resharding or not accumulates else 1)
     gathered = (4 if job.model.module else width) * (root + (2 * block if resharding else total - root))
 
-    tokens = micro_batch * job.data.seq_len
+    tokens = micro_batch * job.data.seq_len // job.train.context_parallel
     has_flash = has_flash_attention(device_type, width == 2, args.head_dim)
     per_block = tokens * _block_bytes_per_token(
         job, width, repeats_keys=device_type == "cuda" and not has_flash
@@ -94,7 +96,7 @@ def device_bytes(
     else:
         saved, recomputed = args.n_layers * per_block, 0
     if job.data.mask_documents and (job.model.block or not has_flash):
-        saved += tokens * job.data.seq_len * width
+        saved += micro_batch * job.data.seq_len**2 * width
     chunk = tokens if job.model.module else min(tokens, tokens_per_chunk(args.vocab_size, device_type))
     # Besides a logit: its gradient, or the float32 values on the way there.
     beside_logit = 8 if job.model.module else width if compiles(job) else 13
@@ -112,11 +114,25 @@ def device_bytes(
     return max(in_loss, in_last_block, in_embedding, in_reduction, in_exchange)
 
 
+def swapped_bytes_per_token(job: Job, width: int) -> int:
+    """What a rank of a team hands over in all blocks, in the forward and the backward pass."""
+    args = model_args(job.model)
+    return 2 * args.n_layers * width * 2 * (args.n_heads * args.head_dim + _team_keys(job))
+
+
+def _team_keys(job: Job) -> int:
+    """Key heads are repeated until each rank of a team gets a whole number of them."""
+    args = model_args(job.model)
+    return math.lcm(args.n_kv_heads, job.train.context_parallel) * args.head_dim
+
+
 def _block_bytes_per_token(job: Job, width: int, *, repeats_keys: bool) -> int:
     """What a block keeps for its backward pass."""
     args = model_args(job.model)
     queries, keys = args.n_heads * args.head_dim, args.n_kv_heads * args.head_dim
-    attention = 2 * queries + 2 * (queries if repeats_keys else keys)
+    attention = 2 * queries + 2 * (queries if repeats_keys else _team_keys(job))
+    if job.train.context_parallel > 1:  # the output, both before and after it is swapped back
+        attention += queries
     normed = 2 * args.dim + (queries + keys) * args.qk_norm
     used = args.top_k if args.n_experts else 1
     routed = 2 * used * args.dim if args.n_experts else 0

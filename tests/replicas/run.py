@@ -13,6 +13,7 @@ import numpy as np
 
 from forge_ray import runs
 from forge_ray.checkpoint.catalog import Entry, LastSave, checkpoints
+from forge_ray.config.parse import updated
 from forge_ray.data.stream import Stream
 from forge_ray.elastic.worker.assignment import RankAssignment
 from forge_ray.storage import Folder
@@ -90,16 +91,18 @@ class Group:
         return [[each for each in self.workers if each.node == node] for node in nodes]
 
 
-def job_of(model, steps):
+def job_of(model, steps, team_size):
     return small_job(
         **MODELS[model],
-        train={"steps": steps, "global_batch": 10, "micro_batch": 2},
+        train={"steps": steps, "global_batch": 10, "micro_batch": 2, "context_parallel": team_size},
+        cluster={"min_workers": team_size},
         eval={"every_steps": 3, "sequences": 6},
         checkpoint={"every_steps": 4, "keep": 1000, "snapshots": False},
     )
 
 
 def undisturbed(job, last):
+    job = updated(job, {"train.context_parallel": 1})
     engine, stream, losses, evaluations = Engine(job, CPU, 1), Stream(job), {}, {}
     engine.initialize()
     for step in range(1, last + 1):
@@ -112,8 +115,12 @@ def undisturbed(job, last):
 class Run:
     """A node's workers are one replica. With `spans_nodes`, each is told that it has a node to itself."""
 
-    def __init__(self, folder, model, nodes, steps=30, spans_nodes=False, moves_rows=False):
-        self.job, self._spans_nodes, self._moves_rows = job_of(model, steps), spans_nodes, moves_rows
+    def __init__(self, folder, model, nodes, steps=30, spans_nodes=False, moves_rows=False, team_size=1):
+        self.job, self._spans_nodes, self._moves_rows = (
+            job_of(model, steps, team_size),
+            spans_nodes,
+            moves_rows,
+        )
         self.submission = runs.submit(Folder(folder), {})
         self.workers, self.groups = [], []
         self.losses, self.evaluations = defaultdict(list), defaultdict(list)

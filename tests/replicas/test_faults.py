@@ -113,6 +113,14 @@ def test_rows_that_move_between_ranks_change_no_loss_also_through_faults(tmp_pat
         run.check()
 
 
+def test_workers_that_share_sequences_match_one_worker_through_kills(tmp_path):
+    with Run(tmp_path, "adamw", "aabbbb", team_size=2) as run:
+        run.train(3, Fault("kill", "forward", 5, passes=3))
+        run.train(3, Fault("kill", "exchange", 0, passes=1))  # with a worker left over
+        run.train(3)
+        run.check()
+
+
 def test_faults_at_random(tmp_path):
     choices = random.Random(0)
     with Run(tmp_path, "adamw", "abb", steps=12) as run:

@@ -54,7 +54,8 @@ def train(job, steps, start=None, device=CPU):
         state.tensors[name].local.copy_(
             torch.from_numpy(whole if rows is None else whole[rows.start : rows.stop])
         )
-    mine = rank_rows(job.train.global_batch, dist.get_rank(), dist.get_world_size())
+    team, teams = dist.get_rank() // job.train.context_parallel, job.train.teams(dist.get_world_size())
+    mine = rank_rows(job.train.global_batch, team, teams) if team < teams else range(0)
     stream, pending, evaluations = Stream(job), [], []
     for step in steps:
         pending.append(engine.step(step, uneven_batch(job, step, mine)))

@@ -94,7 +94,7 @@ class Forecast:
                 if is_sound and batch * self.job.data.seq_len <= MOST_TOKENS_ADVISED:
                     yield {"train.global_batch": batch, "train.steps": steps}
         for count in (self.per_node, 2 * self.count) if self.count == self.job.most_workers else ():
-            if self.job.cluster.min_workers <= count <= train.global_batch:
+            if self.job.cluster.min_workers <= count <= train.global_batch * train.context_parallel:
                 yield {"cluster.max_workers": count}
 
 
