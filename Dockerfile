@@ -1,4 +1,4 @@
-FROM python:3.11.13-slim-bookworm
+FROM python:3.14.8-slim-bookworm
 
 # torch.compile builds Triton's launchers with gcc and CPU kernels with g++. KubeRay's probes call wget.
 # NCCL needs libibverbs and its providers for RDMA, and without them falls back to TCP.

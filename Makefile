@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Extra pip options, such as an index for a CPU-only torch.
 PIP_OPTIONS ?=

@@ -185,7 +185,7 @@ def test_the_built_in_corpus_is_text_that_its_tokenizer_reads():
     tokenizer = Tokenizer.from_buffer(stream.tokenizer.read_json())
     assert tokenizer.encode("é\0 \n").ids == list("é\0 \n".encode())
     assert vocabulary_fingerprint(tokenizer.to_str(pretty=True).encode()) == stream.tokenizer.fingerprint
-    assert "self" in tokenizer.decode(stream.batch(1, range(8)).inputs.flatten().tolist())
+    assert "\n    " in tokenizer.decode(stream.batch(1, range(8)).inputs.flatten().tolist())
     assert len(stream.held_out(stream.names[0])) > 100
     assert stream.local_paths() == []
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 import torch
@@ -50,7 +51,7 @@ class NoStores:
 
 
 def start_worker():
-    """Its pid and pipe. It is forked from a process that has already made a step."""
+    """Its pid and pipe. It is forked from a process that has already imported all that a step needs."""
     ours, theirs = multiprocessing.Pipe()
     send_handle(_nursery(), theirs.fileno(), None)
     theirs.close()
@@ -66,7 +67,8 @@ def _nursery():
 
 def _fork_on_request(requests):
     torch.set_num_threads(1)
-    warm_up(job := ranks.small_job(), ranks.CPU, [1])
+    with mock.patch("torch.Tensor.backward"):  # autograd refuses to run in a fork of a process that used it
+        warm_up(job := ranks.small_job(), ranks.CPU, [1])
     Stream(job).batch(1, [0])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -52,7 +53,8 @@ def keep_nccl_log() -> None:
     """Call before NCCL's first use. It names its transport only in its log. A user's own log comes first."""
     if os.environ.get("NCCL_DEBUG", "VERSION").upper() == "VERSION":
         os.environ["NCCL_DEBUG"], os.environ["NCCL_DEBUG_SUBSYS"] = "INFO", "INIT"
-        os.environ.setdefault("NCCL_DEBUG_FILE", f"/proc/self/fd/{os.memfd_create('nccl-log')}")
+        with tempfile.TemporaryFile() as log:  # it has no name, so it goes with the process
+            os.environ.setdefault("NCCL_DEBUG_FILE", f"/proc/self/fd/{os.dup(log.fileno())}")
 
 
 def check_gpus(group: ProcessGroup, control: Control, device: torch.device) -> str:

@@ -4,7 +4,7 @@ kind: Kustomization
 resources:
   - ../../base
 images:
-  - {name: forge-ray, newTag: 0.1.0-ray2.61.0-py3.11-cpu}
+  - {name: forge-ray, newTag: 0.1.0-ray2.61.0-py3.14-cpu}
 patches:
   - target: {kind: RayJob}
     path: small.yaml

@@ -8,4 +8,4 @@ resources:
 #   - ../../components/lone-replica  # for cluster.min_workers=1, or smaller GPUs
 images:
   # The other GPU overlays build on this one, so your registry goes here only.
-  - {name: forge-ray, newName: registry.example.com/forge-ray, newTag: 0.1.0-ray2.61.0-py3.11}
+  - {name: forge-ray, newName: registry.example.com/forge-ray, newTag: 0.1.0-ray2.61.0-py3.14}

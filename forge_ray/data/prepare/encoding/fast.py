@@ -6,12 +6,10 @@ of what fuzzing has shown to differ. The tests repeat that fuzzing against the p
 """
 
 import re
-import tempfile
 import unicodedata
 from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -104,10 +102,9 @@ class FastEncoder:
         runs = [word for word in added if not word["content"].strip(" ")]
         self._is_unigram = steps == UNIGRAM
         normalizer = spec["normalizer"] if self._is_unigram else None  # else it gets only composed text
-        with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "tokenizer.json")
-            file.write_bytes(orjson.dumps(spec | {"added_tokens": runs, "normalizer": normalizer}))
-            self._tokie: Any = tokie.Tokenizer.from_json(str(file))  # its stubs lack encode_batch_flat
+        described = orjson.dumps(spec | {"added_tokens": runs, "normalizer": normalizer})
+        self._tokie = tokie.Tokenizer.json(described.decode())
+        self._tokie.threads(1)  # the pool already fills the cores
         self._hard_spot = re.compile(HARD_SPOTS[steps]).search
         words = [*avoid, *(word["content"] for word in added if word not in runs)]
         self._hard_word, self._hard_ascii_word = finder(words), finder(list(filter(str.isascii, words)))
@@ -136,14 +133,18 @@ class FastEncoder:
         )
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        if not (self._parts_at_tabs and texts):
-            return self._tokie.encode_batch_flat(texts, add_special_tokens=False)
-        parts = [_LONE_TAB.split(text) if "\t" in text else [text] for text in texts]
-        ids, lengths = self._tokie.encode_batch_flat(list(chain(*parts)), add_special_tokens=False)
-        return ids, np.add.reduceat(lengths, np.cumsum([0, *map(len, parts[:-1])]))
+        if self._parts_at_tabs and texts:
+            parts = [_LONE_TAB.split(text) if "\t" in text else [text] for text in texts]
+            ids, ends = self._tokie.batch(list(chain(*parts)))
+            ends = ends[np.cumsum(list(map(len, parts))) - 1]
+        else:
+            ids, ends = self._tokie.batch(texts)
+        return ids, np.diff(ends.astype(np.int64), prepend=0)
 
     def words_to_avoid(self, reference: Tokenizer) -> tuple[str, ...] | None:
         """Try every token's own text. None: tokie differs in a way that avoiding words does not cure."""
+        if any(self._lacking.intersection(piece) for piece, _ in self._spell(PLAIN_ASCII.decode())):
+            return None  # tokie refuses such a byte, and ASCII is not checked for one
         words = reference.decode_batch([[index] for index in range(reference.get_vocab_size())])
         words = list(filter(self.can_encode, [*words, PLAIN_ASCII.decode()]))
         flat, lengths = self.encode(words)

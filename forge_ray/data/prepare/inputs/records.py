@@ -56,7 +56,8 @@ def read_chunks(source: Source, file_number: int, reading: Reading, skip_bad: bo
             size += _size(batch)
             if size >= CHUNK_BYTES:
                 stored, expanded = max(0, file.tell() - position), expanded + size
-                if not is_measured and expanded > MAX_EXPANSION * (position + stored):
+                # Well below the limit, since a decompressor reads ahead.
+                if not is_measured and expanded > MAX_EXPANSION // 10 * (position + stored):
                     _measure(source, reading)
                     is_measured = True
                 check_expansion(source, expanded, position + stored)

@@ -4,20 +4,15 @@ import bz2
 import gzip
 import io
 import lzma
-import sys
 import zlib
 from collections.abc import Callable
+from compression import zstd
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from forge_ray.errors import BadInput, ForgeError
 from forge_ray.storage import Folder
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 RETRY_SECONDS = 600  # for remote storage to come back, once the work has begun
 READ_BYTES = 2**22
