@@ -10,6 +10,8 @@ from forge_ray.errors import BadInput, ForgeError
 AMPERE, HOPPER = 8, 9
 # What lets a GPU worker leave a broken group at once and live on.
 CUDA_ENVIRONMENT = {
+    # In the new backend, an abort waits for the very call that a lost peer has blocked.
+    "TORCH_DIST_USE_NCCL2": "0",
     # Torch's watchdog would end the process at a peer's error,
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     # and first sleep for a minute, for a dump, with a lock that every collective needs.

@@ -91,9 +91,9 @@ class ProcessGroup:
         store, control = self.store("torch"), self.meet(rank, world_size)
         c10d._world.group_count = 0  # a failed join leaves it raised, and the keys would then differ
         self._is_default = True
-        options, device = self._nccl_options(self._timeout) if self._uses_nccl else (None, None)
-        place: dict[str, Any] = {"store": store, "rank": rank, "world_size": world_size, "device_id": device}
-        dist.init_process_group(self._backend, timeout=self._timeout, pg_options=options, **place)
+        dist.init_process_group(
+            self._backend, store=store, rank=rank, world_size=world_size, timeout=self._timeout
+        )
         self.check()
         return control
 
@@ -108,7 +108,7 @@ class ProcessGroup:
     def connect(self) -> None:
         """NCCL would otherwise connect inside the first step."""
         group: Any = dist.group.WORLD
-        group.set_timeout(COLLECTIVE)
+        c10d._set_pg_timeout(COLLECTIVE, group)
         if self._uses_nccl:
             self._connect_nccl(group._get_backend(self._device))
 
@@ -117,7 +117,8 @@ class ProcessGroup:
         store, (rank, world_size) = self.store("links"), self._place
         Control(store, world_size).barrier()
         if self._uses_nccl:
-            options, _ = self._nccl_options(COLLECTIVE)
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = COLLECTIVE
             self._links = dist.ProcessGroupNCCL(store, rank, world_size, options)
             self._connect_nccl(self._links)
         else:
@@ -167,24 +168,12 @@ class ProcessGroup:
     def _torch_groups(self) -> list[Any]:
         return [*c10d._world.pg_map] if self._is_default else []
 
-    def _nccl_options(self, timeout: timedelta) -> tuple[Any, torch.device | None]:
-        """With the device to bind. Nothing may connect before `_connect_nccl`, which can be left."""
-        options: Any = dist.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        if not hasattr(options, "lazy_init"):  # torch 2.11, on which the GPU benchmarks also run
-            return options, None
-        options.lazy_init = True
-        return options, self._device
-
     def _connect_nccl(self, nccl: Any) -> None:
         def make_communicator() -> None:
             torch.cuda.set_device(self._device)
-            try:
-                nccl.eager_connect_single_device(self._device)
-                nccl.allreduce([torch.zeros(1, device=self._device)])  # its first use connects it
-            finally:
-                if self.aborted.is_set() or self._left.is_set():
-                    nccl.abort()
+            nccl.eager_connect_single_device(self._device)
+            if self.aborted.is_set() or self._left.is_set():
+                nccl.abort()
 
         self.abortably(make_communicator)
         threading.Thread(target=self._watch, args=(nccl,), name="nccl-errors", daemon=True).start()
