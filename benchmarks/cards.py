@@ -26,7 +26,7 @@ from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
 from forge_ray.models.args import PRESETS
 from forge_ray.models.shape import resolve_model
-from forge_ray.train.admission import Admission, workspace_bytes
+from forge_ray.train.admission import Admission
 from forge_ray.train.engine import Engine
 from forge_ray.train.layout import choose_layout, with_recomputation_settled, workers_like
 from forge_ray.train.memory import GIB
@@ -77,7 +77,7 @@ def measure(job):
         return {"refusal": str(refusal)}
     job, workers = with_recomputation_settled(job, [spec]), job.cluster.min_workers
     layout = choose_layout(job, workers_like(spec, workers))
-    micro_batch, estimate = layout.micro_batches[0], layout.device_bytes + workspace_bytes(machine)
+    micro_batch, estimate = layout.micro_batches[0], layout.device_bytes
     job = updated(job, {"train.micro_batch": micro_batch, "train.reshard": layout.replicas[0].reshards})
     # Two full micro-batches, and a shorter one if the job has any. More would add nothing new.
     rows = job.train.rows_per_rank(workers)

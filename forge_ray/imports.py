@@ -1,7 +1,9 @@
 """Importing large libraries quickly, in processes that are our own."""
 
+import atexit
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 
@@ -14,3 +16,10 @@ def without_collecting() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@atexit.register
+def _thaw() -> None:
+    """Triton would list every frozen object of its own as a leak. Without it, exiting stays quick."""
+    if "triton" in sys.modules:
+        gc.unfreeze()

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.errors import BadInput, ForgeError
 
-AMPERE, HOPPER = 8, 9
+AMPERE = 8
 # What lets a GPU worker leave a broken group at once and live on.
 CUDA_ENVIRONMENT = {
     # In the new backend, an abort waits for the very call that a lost peer has blocked.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from forge_ray.models.kernels import has_flash_attention
@@ -58,18 +59,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, starts: Tensor 
     scale = head_dim**-0.5
     if starts is not None and has_flash(v, head_dim):
         packed = [each.flatten(0, 1).type_as(v) for each in (q, k, v)]
-        output: Any = varlen_attn(
-            packed[0],
-            packed[1],
-            packed[2],
-            starts,
-            starts,
-            length,
-            length,
-            scale=scale,
-            window_size=(-1, 0),
-            **_GROUPED,
-        )
+        # cuDNN makes a plan for each shape, and the number of documents changes all the time.
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            output: Any = varlen_attn(
+                packed[0],
+                packed[1],
+                packed[2],
+                starts,
+                starts,
+                length,
+                length,
+                scale=scale,
+                window_size=(-1, 0),
+                **_GROUPED,
+            )
         return output.view_as(q)[..., :head_dim]
     if q.is_cuda and (mask is not None or not has_flash(v, head_dim)):
         # The other fused kernel takes no grouped heads, and torch would fall back to keeping all scores.

@@ -7,7 +7,7 @@ from typing import Any
 from forge_ray.config import Job
 from forge_ray.config.parse import updated
 from forge_ray.elastic.messages import Tier
-from forge_ray.elastic.status import HOPPER, Machine
+from forge_ray.elastic.status import Machine
 from forge_ray.errors import BadInput
 from forge_ray.imports import without_collecting
 from forge_ray.metrics.data_sheets import listed_peak
@@ -56,11 +56,6 @@ class Admission:
         return job, spec
 
 
-def workspace_bytes(machine: Machine) -> int:
-    """What torch gives cuBLAS, for the forward and for the backward pass."""
-    return 2 * (32 if machine.gpu_generation >= HOPPER else 8) * 2**20
-
-
 def _with_dtype(job: Job, machine: Machine) -> Job:
     if machine.lacks_bf16 and job.train.dtype == "bfloat16":
         raise BadInput(f"train.dtype: the {machine.gpu_name} on {machine.host} has no bf16. Set it to auto.")
@@ -71,7 +66,7 @@ def _with_dtype(job: Job, machine: Machine) -> Job:
 
 def _spec_of(machine: Machine, neighbours: int) -> WorkerSpec:
     if machine.gpu_name:
-        device_type, memory = "cuda", machine.gpu_bytes - workspace_bytes(machine)
+        device_type, memory = "cuda", machine.gpu_bytes
     else:
         device_type, memory = "cpu", int(machine.resources.get("memory", 0))
     return WorkerSpec(

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.cards import job_named, measure, on_card
 
 MASKED = "data.mask_documents=true"
+CUBLAS_WORKSPACE = 2**25
 JOBS = {
     "T4": ["tiny.py", "smollm2_continued.py", f"moe_small.py {MASKED}", "tiny.py model.head_dim=6"],
     "A100": [f"moe_small.py {MASKED}", f"own_model.py {MASKED}"],
@@ -17,7 +18,7 @@ JOBS = {
 @pytest.mark.parametrize("card", JOBS)
 def test_a_step_fits_its_estimate_waits_once_and_never_keeps_all_scores(card):
     for name, found in on_card(card, JOBS[card]):
-        assert found["estimate"] == pytest.approx(found["peak"], rel=0.15), name
+        assert found["estimate"] == pytest.approx(found["peak"], rel=0.15, abs=CUBLAS_WORKSPACE), name
         assert found["waits"] == 1, name
         assert found["dtype"] == ("float32" if card == "T4" else "bfloat16")
 

@@ -108,7 +108,7 @@ class ProcessGroup:
     def connect(self) -> None:
         """NCCL would otherwise connect inside the first step."""
         group: Any = dist.group.WORLD
-        c10d._set_pg_timeout(COLLECTIVE, group)
+        group.set_timeout(COLLECTIVE)
         if self._uses_nccl:
             self._connect_nccl(group._get_backend(self._device))
 
