@@ -168,7 +168,7 @@ def test_the_image_has_the_versions_that_the_manifests_name(overlay):
     assert f"ray=={ray}" in pins
     assert ray.startswith(f"{SUPPORTED_RAY}.")
     (python,) = re.findall(r"^FROM python:(3\.\d+)\.\d+-", DOCKERFILE, re.MULTILINE)
-    assert importlib.metadata.metadata("forge-ray")["Requires-Python"] == f">={python}"
+    assert f">={python}" in importlib.metadata.metadata("forge-ray")["Requires-Python"].split(",")
     (image,) = {overlay.container(role)["image"] for role in overlay.pods}
     tag = image.rpartition(":")[2]
     assert tag.removesuffix("-cpu") == f"{forge_ray.__version__}-ray{ray}-py{python}"

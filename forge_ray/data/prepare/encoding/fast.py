@@ -143,7 +143,8 @@ class FastEncoder:
 
     def words_to_avoid(self, reference: Tokenizer) -> tuple[str, ...] | None:
         """Try every token's own text. None: tokie differs in a way that avoiding words does not cure."""
-        if any(self._lacking.intersection(piece) for piece, _ in self._spell(PLAIN_ASCII.decode())):
+        spelled = "".join(piece for piece, _ in self._spell(PLAIN_ASCII.decode()))
+        if not self._is_unigram and self._lacking.intersection(spelled):
             return None  # tokie refuses such a byte, and ASCII is not checked for one
         words = reference.decode_batch([[index] for index in range(reference.get_vocab_size())])
         words = list(filter(self.can_encode, [*words, PLAIN_ASCII.decode()]))
