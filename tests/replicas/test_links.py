@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from forge_ray.elastic.worker import peer_copy
-from forge_ray.elastic.worker.process_group import Links, ProcessGroup
+from forge_ray.elastic.worker.process_group import LinkError, Links, ProcessGroup
 from forge_ray.train import exchange, parallelize
 from forge_ray.train.engine import Engine
 from tests.support.ranks import CPU, on_ranks, small_job, uneven_batch
@@ -132,3 +133,16 @@ def copied():
 
 def test_the_state_reaches_any_targets_from_any_sources():
     assert on_ranks(RANKS, copied) == [[True] * len(SEEDS)] * RANKS
+
+
+@pytest.mark.parametrize(
+    "call", [lambda links, x: links.transfer([(1, x)], []), lambda links, x: links.all_reduce(x)]
+)
+def test_an_abort_frees_a_rank_whose_operation_gloo_has_forgotten(call):
+    """The backend is faked, since the real one forgets only in a narrow race."""
+    group, backend, test_ends = ProcessGroup(CPU, None), mock.Mock(), threading.Event()
+    work = mock.Mock(wait=lambda _: (group.aborted.set(), test_ends.wait()))
+    backend.send.return_value = backend.allreduce.return_value = work
+    with pytest.raises(LinkError):
+        call(Links(backend, group, CPU), torch.ones(1))
+    test_ends.set()

@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from functools import partial
@@ -241,8 +241,7 @@ class Links:
     def all_reduce(self, tensor: torch.Tensor) -> None:
         options = dist.AllreduceOptions()
         options.timeout = COLLECTIVE
-        with self._as_link_error():
-            self._wait(self._backend.allreduce([tensor], options))
+        self._call(lambda: self._wait(self._backend.allreduce([tensor], options)))
 
     def transfer(
         self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]
@@ -252,13 +251,8 @@ class Links:
             return
         self.sent_bytes += sum(tensor.nbytes for _, tensor in sends)
         routes = {(True, rank) for rank, _ in sends} | {(False, rank) for rank, _ in receives}
-        with self._as_link_error():
-            if self._device.type == "cuda" and not routes <= self._connected:
-                # NCCL connects at the first use, once the peer is there, and its step may take any time.
-                self._group.abortably(partial(self._transfer, sends, receives), has_deadline=False)
-                self._connected |= routes
-            else:
-                self._transfer(sends, receives)
+        self._call(partial(self._transfer, sends, receives), connects=not routes <= self._connected)
+        self._connected |= routes
 
     def _transfer(
         self, sends: Sequence[tuple[int, torch.Tensor]], receives: Sequence[tuple[int, torch.Tensor]]
@@ -279,11 +273,18 @@ class Links:
         # Given a timeout, NCCL would hold up the host. Without one, gloo would keep the rendezvous' own.
         work.wait() if self._device.type == "cuda" else work.wait(COLLECTIVE)
 
-    @contextlib.contextmanager
-    def _as_link_error(self) -> Iterator[None]:
+    def _call(self, communicate: Callable[[], None], *, connects: bool = False) -> None:
+        """Two kinds of call may outlast an abort.
+
+        NCCL connects a route at its first use, once the peer is there. And gloo can forget an operation
+        whose socket closes at the wrong moment.
+        """
         try:
             self._group.check()
-            yield
+            if connects or self._device.type != "cuda":
+                self._group.abortably(communicate, has_deadline=False)
+            else:
+                communicate()
         except (RuntimeError, ConnectionError, Aborted) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
