@@ -202,7 +202,7 @@ def hosts_strain(options):
 
 
 def torchft(options):
-    """Needs torchft 0.2.0, with the opentelemetry-sdk 1.39 that it wants, in the folder TORCHFT names."""
+    """TORCHFT_PYTHON names a Python that has torchft 0.2.0 and transformers. It has no build for 3.14."""
     for timeout in options.timeouts:
         lost = [_torchft_loses(timeout, random.Random(seed)) for seed in range(options.rounds)]
         listed = ", ".join(f"{seconds:.1f}" for seconds in lost)
@@ -216,12 +216,13 @@ def _torchft_loses(timeout, draw):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         network = stack.enter_context(Network(folder))
-        env = network.env | {"PYTHONPATH": os.environ["TORCHFT"]}
         for number, host in enumerate([network.head, *(network.add_host() for _ in range(HOSTS))]):
             role = [str(timeout), str(folder / f"{number}.steps")] if number else []
             host.limit(GBIT)
-            command = [*host.enter, sys.executable, PEER, f"{HEAD}:29510", *role]
-            stack.enter_context(running(command, folder / f"{number}.log", env=env, stdin=subprocess.DEVNULL))
+            command = [*host.enter, os.environ["TORCHFT_PYTHON"], PEER, f"{HEAD}:29510", *role]
+            stack.enter_context(
+                running(command, folder / f"{number}.log", env=network.env, stdin=subprocess.DEVNULL)
+            )
 
         def ends(size, since=0.0):
             file = folder / f"{HOSTS}.steps"
