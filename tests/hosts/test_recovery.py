@@ -196,7 +196,8 @@ class TestNetworkAndHostFaults:
             regroup = regroup_since(job, began, world_size=2)
             committed = checkpoints(job.run)
             trains_on(job, spare)
-        assert (regroup["source"], regroup["step"]) == ("checkpoint", committed[-1].step)
+        first = events_since(job, began, "regroup")[0]  # the spare's workers may come one by one
+        assert (first["source"], first["step"]) == ("checkpoint", committed[-1].step)
 
         job.until(lambda: not any(worker_pids(hosts)), "the old group ends")
         trains_on(job, spare)
