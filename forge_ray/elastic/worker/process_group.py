@@ -225,8 +225,10 @@ class ProcessGroup:
                     seconds, _ = struct.unpack(
                         "ll", connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
                     )
-                    if seconds in marks or (host.removeprefix("::ffff:"), port) == store:
+                    if (host.removeprefix("::ffff:"), port) == store:
                         connection.shutdown(socket.SHUT_RDWR)
+                    elif seconds in marks:  # gloo then closes it, but would forget a send that failed first
+                        connection.shutdown(socket.SHUT_RD)
 
 
 class Links:
