@@ -36,7 +36,7 @@ def main(recipe: Callable[[], Job], *, trial: Settings | None = None) -> None:
             raise explain(error) from None
         if trial and settings.get("data.path", job.data.path) is None:
             print("No data.path is set, so this is a short trial on the built-in corpus.", file=sys.stderr)
-            real_job, settings = _overridden(job, settings), trial | settings
+            real_job, job = _overridden(job, settings), updated(job, trial)
         job_file = Path(inspect.getfile(recipe)).read_bytes()
         run_job(_overridden(job, settings), job_file, real_job=real_job, **vars(options))
 

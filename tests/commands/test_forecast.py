@@ -117,3 +117,8 @@ def test_a_trial_says_whether_the_real_job_would_fit():
     gpu = Machine("node", "host", "10.0.0.1", 1, gpu_name="L4", gpu_bytes=22 * GIB)
     assert "would fit on these nodes" in would_it_fit(job_of("llama-135m"), [(gpu, 1)])
     assert "It would fit with cluster.min_workers=" in would_it_fit(job_of("llama-3b"), [(gpu, 1)])
+
+
+def test_a_trial_may_be_cut_shorter_than_its_warm_up(tmp_path):
+    command = [sys.executable, CHECKOUT / "jobs/llama_1b.py", f"run.storage={tmp_path}", "train.steps=2"]
+    assert "llama-1b-trial" in subprocess.check_output([*command, "--dry-run"], text=True)
