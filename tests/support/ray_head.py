@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,10 @@ def is_alive(process):
 def ray_head(folder, *options):
     """Yields a function that runs the `ray` command against it."""
     ports = (free_port(), free_port())
+    # A job finds its cluster through a file there, which the next cluster in the same folder would replace.
+    own_folder = tempfile.mkdtemp(prefix="", dir=os.environ.get("RAY_TMPDIR"))
     env = os.environ | {
+        "RAY_TMPDIR": own_folder,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": os.urandom(16).hex(),
