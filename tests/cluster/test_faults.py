@@ -170,7 +170,7 @@ def test_two_jobs_with_room_for_one_and_a_half_both_finish(three_nodes, tmp_path
 def test_draining_the_only_node_saves_durably_and_an_impossible_wait_has_a_deadline(three_nodes, tmp_path):
     kept, *others = three_nodes.nodes
     exclude = f"cluster.exclude={','.join(others)}"
-    with start_job(tmp_path, *ENDLESS, exclude, "cluster.wait_seconds=15", env=three_nodes.env) as job:
+    with start_job(tmp_path, *ENDLESS, exclude, "cluster.wait_seconds=45", env=three_nodes.env) as job:
         assert [worker["node_id"] for worker in job.training_on(1)] == [kept]
         second = forge_ray("train", f"run.storage={tmp_path}", "run.name=run", *ENDLESS, env=three_nodes.env)
         assert (second.returncode, "Another job is running" in second.stderr) == (2, True)
