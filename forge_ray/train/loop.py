@@ -27,6 +27,7 @@ from forge_ray.train.layout import (
     WorkerSpec,
     choose_layout,
     micro_batches_for,
+    teams_of,
     warm_up_rows,
     with_recomputation_settled,
 )
@@ -86,9 +87,7 @@ class Trainer:
         self._job: Job = job
         self._layout: Layout = choose_layout(job, specs)
         self._micro_batches_for = fitted = partial(micro_batches_for, job, specs, self._layout.replicas)
-        self._teams = [
-            team for each in self._layout.replicas for team in each.teams(job.train.context_parallel)
-        ]
+        self._teams = teams_of(self._layout.replicas, job.train.context_parallel)
         by_team = [paces[team.start] for team in self._teams]
         self._shares = Shares(job.train.global_batch, by_team, pace, fit=lambda counts: bool(fitted(counts)))
         own = next(replica for replica in self._layout.replicas if given.rank in replica.ranks)

@@ -10,7 +10,7 @@ from forge_ray.config.parse import updated
 from forge_ray.errors import BadInput
 from forge_ray.models.shape import is_custom
 from forge_ray.train.layout.explanation import explain
-from forge_ray.train.layout.group import Group, Layout, ReplicaLayout, WorkerSpec, workers_like
+from forge_ray.train.layout.group import Group, Layout, ReplicaLayout, WorkerSpec, teams_of, workers_like
 from forge_ray.train.layout.refusal import refusal
 from forge_ray.train.memory import compiles, reshards, tokens_per_chunk
 
@@ -23,6 +23,7 @@ __all__ = [
     "compiles",
     "micro_batches_for",
     "reshards",
+    "teams_of",
     "tokens_per_chunk",
     "warm_up_rows",
     "with_recomputation_settled",

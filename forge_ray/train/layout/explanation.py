@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from forge_ray.metrics.lines import size
-from forge_ray.train.layout.group import Group, Layout, ReplicaLayout
+from forge_ray.train.layout.group import Group, Layout, ReplicaLayout, teams_of
 
 
 def explain(group: Group, layout: Layout, gbit: float, mfu: float) -> str:
     train = group.job.train
-    teams = sum(len(each.teams(train.context_parallel)) for each in layout.replicas)
+    teams = len(teams_of(layout.replicas, train.context_parallel))
     sharing = _sharing(train.context_parallel, len(group.workers) - teams * train.context_parallel)
     recomputing = " Activation checkpointing is on." if train.activation_checkpointing else ""
-    costs = _costs(layout, -(-train.global_batch // teams), gbit, mfu)
+    costs = _costs(layout, group.rows(layout.replicas), gbit, mfu)
     return f"{_choice(group, layout.replicas)}{sharing}{recomputing} {costs}"
 
 

@@ -52,6 +52,10 @@ class Layout(NamedTuple):
         return None if self.compute_seconds is None else self.compute_seconds + self.network_seconds
 
 
+def teams_of(replicas: list[ReplicaLayout], size: int) -> list[range]:
+    return [team for each in replicas for team in each.teams(size)]
+
+
 def workers_like(spec: WorkerSpec, count: int) -> list[WorkerSpec]:
     """On as few nodes as have room for them."""
     nodes = [spec._replace(node=f"{spec.node}/{number}") for number in range(-(-count // spec.node_slots))]
@@ -114,6 +118,10 @@ class Group:
         assert lone
         return [lone]
 
+    def rows(self, replicas: list[ReplicaLayout]) -> int:
+        """The largest share of a step's rows that a team gets."""
+        return -(-self.job.train.global_batch // len(teams_of(replicas, self.job.train.context_parallel)))
+
     def gathers_often(self, replicas: list[ReplicaLayout]) -> bool:
         """Whether any of them sends weights over the network for each micro-batch."""
         return any(each.reshards and self._spans_nodes(each.ranks) for each in replicas)
@@ -121,8 +129,7 @@ class Group:
     def layout(self, replicas: list[ReplicaLayout], gbit: float, mfu: float) -> Layout:
         job, count = self.job, len(replicas)
         team_size = job.train.context_parallel
-        teams = sum(len(each.ranks) // team_size for each in replicas)
-        rows = -(-job.train.global_batch // teams)
+        rows = self.rows(replicas)
         micro_batches: list[int] = []
         device_bytes = sent_bytes = 0
         for replica in replicas:
