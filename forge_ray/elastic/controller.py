@@ -170,7 +170,7 @@ class Controller:
             group.lose_silent()
         elif group.stall > LATE_SECONDS and (silent := group.silent_nodes()):
             self._weigh_silence(group, silent, wanted)
-        elif group.stall > LATE_SECONDS + group.step_seconds:
+        elif group.is_overdue:
             if len(group.nodes) > 1:
                 self._links.probe(unless_within=max(PROBE_SECONDS, group.stall / 2))
                 if self._links.probed_since < group.moved:

@@ -38,7 +38,7 @@ class Group:
         self.attempt: int = previous.attempt + 1 if previous else 1
         self.workers, self.ranked, self._liveness = workers, frozenset(workers), liveness
         self.nodes: list[Node] = list(dict.fromkeys(worker.node for worker in workers))
-        self.formed = self.moved = liveness.now
+        self.formed = self.moved = self._stepped = liveness.now
         self.statuses = [NOT_BEGUN] * len(workers)
         self.step_seconds: float = 0  # while unknown
         if previous:  # fewer workers share the same batch
@@ -62,6 +62,11 @@ class Group:
     @property
     def stall(self) -> float:
         return self._liveness.now - self.moved
+
+    @property
+    def is_overdue(self) -> bool:
+        """It stands still in a step that should have ended, as when all wait for each other's gradients."""
+        return min(self.stall, self._liveness.now - self._stepped - self.step_seconds) > LATE_SECONDS
 
     @property
     def has_stepped(self) -> bool:
@@ -140,6 +145,8 @@ class Group:
                 self.statuses[rank] = new
                 if new.changes != old.changes or new.collectives != old.collectives:
                     self.moved = self._liveness.now
+                if new.step != old.step:
+                    self._stepped = self._liveness.now
             if worker.is_gone and not self.statuses[rank].outcome:
                 self.lost.setdefault(rank, DIED)
         self.step_seconds = self.first.step_seconds or self.step_seconds

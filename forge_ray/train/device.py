@@ -29,6 +29,11 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(setting, value)
 
 
+def touch_memory(size: int) -> None:
+    """With `keep_freed_memory`, later tensors reuse these pages, and the kernel need not zero them then."""
+    torch.empty(size, dtype=torch.uint8).zero_()
+
+
 def compute_dtype(job: Job, device: torch.device) -> torch.dtype:
     if job.train.dtype != "auto":
         return getattr(torch, job.train.dtype)

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from forge_ray.elastic.worker.steps import Steps
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.peaks import device_peak
 from forge_ray.profiling.traces import build_profiler
-from forge_ray.train.device import compute_dtype
+from forge_ray.train.device import compute_dtype, touch_memory
 from forge_ray.train.engine import Engine, PendingStep, warm_up
 from forge_ray.train.exchange import Exchange
 from forge_ray.train.layout import (
@@ -30,6 +31,7 @@ from forge_ray.train.layout import (
     teams_of,
     warm_up_rows,
     with_recomputation_settled,
+    workers_like,
 )
 from forge_ray.train.shares import Pace, Shares
 from forge_ray.train.step_log import StepLog
@@ -55,6 +57,10 @@ def prepare(job: Job, spec: WorkerSpec, record: dict[str, Any], device: torch.de
     expected = with_recomputation_settled(job, [spec])
     row_counts = warm_up_rows(expected, spec)
     warm_up(expected, device, row_counts)
+    if device.type == "cpu":  # or a group would wait for its newcomer's page faults
+        count = max(job.cluster.min_workers, min(spec.node_slots, job.most_workers))
+        with suppress(BadInput):
+            touch_memory(choose_layout(expected, workers_like(spec, count)).device_bytes)
     if not job.metrics.peak_tflops:
         device_peak(device, compute_dtype(job, device))
     return Prepared(job, spec, stream, record["flops_per_token"], min(2, *row_counts), Pace())

@@ -118,6 +118,17 @@ def test_a_stuck_rank_is_named_by_the_collective_that_it_never_entered():
     assert cluster.blamed() == ["node-2"]
 
 
+def test_links_are_probed_soon_after_a_long_step_should_have_ended_and_no_sooner():
+    cluster = Cluster(3)
+    cluster.train(9, step_seconds=30)
+    cluster.wait(29)
+    cluster.set(collectives=10)  # all have come to the exchange
+    cluster.wait(3)
+    assert not cluster.sent(m.ProbeLinks)
+    cluster.wait(1)
+    assert cluster.sent(m.ProbeLinks)
+
+
 def test_nobody_is_blamed_when_all_wait_in_one_collective():
     cluster = Cluster(2)
     cluster.train(9)
