@@ -34,6 +34,8 @@ from forge_ray.errors import ForgeError, Interrupted
 # A function without `steps` can only leave at a checkpoint of its own. A stop waits this long for one.
 STOP_SECONDS = 60
 LAST_SAVE_TRIES = 3
+# That a drained node needs after its last step.
+PARTING_SECONDS = 1.0
 
 Ending = Literal["finished", "stopped"] | ForgeError
 
@@ -106,7 +108,7 @@ class Controller:
             case m.NodeDied():
                 self._members.bury_node(event.node)
             case m.Draining():
-                self._members.note_draining(event.nodes)
+                self._members.note_draining(event.deadlines)
             case m.LinksProbed():
                 self._links.hear(event)
             case m.SaveEnded():
@@ -166,7 +168,7 @@ class Controller:
 
     def _look_into_stall(self, group: Group, wanted: list[Worker]) -> None:
         """A group that moves has no trouble, whatever the head hears of it."""
-        if self._can_spare_the_silent(group, wanted):
+        if group.silent_nodes() and self._has_replica_at_hand(group, wanted):
             group.lose_silent()
         elif group.stall > LATE_SECONDS and (silent := group.silent_nodes()):
             self._weigh_silence(group, silent, wanted)
@@ -182,9 +184,9 @@ class Controller:
             else:
                 self._members.release(*group.lose_stuck())
 
-    def _can_spare_the_silent(self, group: Group, wanted: list[Worker]) -> bool:
-        """With another replica that undoes nothing, so the group need not first come to wait for them."""
-        if not (group.has_replicas and group.silent_nodes()):
+    def _has_replica_at_hand(self, group: Group, wanted: list[Worker]) -> bool:
+        """Then giving the unwanted up undoes nothing, so the group need not first come to wait for them."""
+        if not group.has_replicas:
             return False
         just_heard = [each for each in wanted if self._liveness.was_just_heard(each.node)]
         at_hand = [each for each in just_heard if each in group.ranked or self._members.is_ready(each)]
@@ -223,17 +225,25 @@ class Controller:
         elif self._must_regroup and not can_leave:
             group.call_off()
         elif drained := [node for node in group.nodes if node.id in draining]:
-            for node in drained:
-                self._log.drain(group, node)
-            if group.has_replicas:
-                would_lose_a_shard = not replicas_on(
-                    each for each in group.workers if each.node.id not in draining
-                )
-            else:
-                would_lose_a_shard = any(map(draining.issuperset, group.first.holders or [[]]))
-            self._ask_to_leave(group, durably=would_lose_a_shard)
+            self._part_with(drained, group, wanted)
         elif self._must_regroup or self._scale_up.consider_resize(group, wanted):
             self._ask_to_leave(group, durably=False)
+
+    def _part_with(self, drained: list[Node], group: Group, wanted: list[Worker]) -> None:
+        """After the step, or at once if they would vanish in it, which takes longer to notice."""
+        draining = self._members.draining
+        is_urgent = min(draining[node.id] for node in drained) < group.step_is_due + PARTING_SECONDS
+        if is_urgent and self._has_replica_at_hand(group, wanted):
+            return group.lose_drained(drained)
+        for node in drained:
+            self._log.drain(group, node)
+        if group.has_replicas:
+            would_lose_a_shard = not replicas_on(
+                each for each in group.workers if each.node.id not in draining
+            )
+        else:
+            would_lose_a_shard = any(draining.keys() >= set(each) for each in group.first.holders or [[]])
+        return self._ask_to_leave(group, durably=would_lose_a_shard)
 
     def _ask_to_leave(self, group: Group, *, durably: bool) -> None:
         """One rank's flag is enough."""

@@ -30,6 +30,7 @@ class Loss(NamedTuple):
 
 DIED = Loss("died", True)
 WENT_SILENT = Loss("went silent", False)
+DRAINED = Loss("is being drained, with too little notice to finish the step", False)
 SLOW_TO_LEAVE = Loss("could not leave its group", False)
 
 
@@ -64,9 +65,14 @@ class Group:
         return self._liveness.now - self.moved
 
     @property
+    def step_is_due(self) -> float:
+        """When the step in flight should end."""
+        return self._stepped + self.step_seconds
+
+    @property
     def is_overdue(self) -> bool:
         """It stands still in a step that should have ended, as when all wait for each other's gradients."""
-        return min(self.stall, self._liveness.now - self._stepped - self.step_seconds) > LATE_SECONDS
+        return min(self.stall, self._liveness.now - self.step_is_due) > LATE_SECONDS
 
     @property
     def has_stepped(self) -> bool:
@@ -204,6 +210,9 @@ class Group:
         """They keep their processes, and may join a later group."""
         silent = [rank for rank in self.inside() if self._liveness.is_silent(self.workers[rank].node)]
         self._lose(silent, WENT_SILENT)
+
+    def lose_drained(self, nodes: list[Node]) -> None:
+        self._lose([rank for rank in self.inside() if self.workers[rank].node in nodes], DRAINED)
 
     def lose_slow_leavers(self, can_spare: CanSpare) -> list[Worker]:
         """A group that leaves in good order has time to finish its checkpoint."""

@@ -32,7 +32,7 @@ class Membership:
     ) -> None:
         self._settings, self._liveness, self._links = settings, liveness, links
         self._health, self._log, self._outbox = health, log, outbox
-        self.draining: frozenset[str] = frozenset()
+        self.draining: dict[str, float] = {}  # the deadline of each node
         self.problem: ForgeError | None = None  # why no worker will ever start
         self._has_trained = False
         self._tier = settings.lowest_tier
@@ -47,8 +47,8 @@ class Membership:
 
     # News.
 
-    def note_draining(self, nodes: frozenset[str]) -> None:
-        self.draining = nodes
+    def note_draining(self, deadlines: dict[str, float]) -> None:
+        self.draining = deadlines
 
     def note_training(self) -> None:
         self._has_trained = True

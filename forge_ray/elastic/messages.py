@@ -76,7 +76,7 @@ class NodeDied(NamedTuple):
 
 
 class Draining(NamedTuple):
-    nodes: frozenset[str]
+    deadlines: dict[str, float]  # by node: the Unix time at which it goes, or infinity
 
 
 class LinksProbed(NamedTuple):

@@ -8,7 +8,7 @@ from forge_ray.checkpoint.catalog import LastSave
 from forge_ray.elastic import messages as m
 from forge_ray.elastic.controller import Controller, TooFewWorkers
 from forge_ray.elastic.failures import CRASHES_ALLOWED, SPARE_SECONDS, KeepsFailing
-from forge_ray.elastic.status import Failure, Machine, Phase, Status
+from forge_ray.elastic.status import Failure, HeldShard, Machine, Phase, Status, Version
 from forge_ray.errors import BadInput
 
 
@@ -100,10 +100,28 @@ def test_a_kill_and_a_drain_lead_to_the_next_group_with_no_time_passing():
     cluster.tell(m.WorkerDied(1))
     assert (cluster.group.attempt, cluster.group.workers) == (2, [0, 2])
     cluster.train(6)
-    cluster.tell(m.Draining(frozenset({"node-0"})))
+    cluster.tell(m.Draining({"node-0": cluster.now + 30}))
     assert cluster.sent(m.AskToLeave)
     cluster.set(outcome="left")
     assert (cluster.group.attempt, cluster.group.workers) == (3, [2])
+
+
+@pytest.mark.parametrize(
+    ("notice", "drained", "is_at_once"), [(2, [0], True), (40, [0], False), (2, [0, 1, 2], False)]
+)
+def test_a_drained_replica_goes_at_once_if_its_step_cannot_end_and_another_is_left(
+    notice, drained, is_at_once
+):
+    cluster = Cluster(3)
+    cluster.train(5, step_seconds=30)
+    for rank in range(3):
+        cluster.set(rank, replicas=3, held=(HeldShard(Version(1, 5), (1, rank), 0, 1),))
+    cluster.tell(m.Draining({f"node-{number}": cluster.now + notice for number in drained}))
+    assert bool(cluster.sent(m.AskToLeave)) != is_at_once
+    if is_at_once:
+        assert (cluster.group.workers, cluster.group.replica) == ([1, 2], Version(1, 5))
+        assert "is being drained" in cluster.logs("fault")[0].message
+        assert not cluster.blamed()
 
 
 def test_a_stuck_rank_is_named_by_the_collective_that_it_never_entered():

@@ -121,7 +121,7 @@ def kill_the_only_holders_for_being_slow(patch):
 
 
 def wait_for_a_stall_beside_a_replica(patch):
-    patch.setattr(Controller, "_can_spare_the_silent", lambda self, group, wanted: False)
+    patch.setattr(Controller, "_has_replica_at_hand", lambda self, group, wanted: False)
 
 
 def forget_that_the_run_went_back(patch):

@@ -1,6 +1,7 @@
 """Listens to each node's snapshot actor, and knocks at a node whose heartbeat is late."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -135,4 +136,6 @@ class NodeWatch:
                 if (deadlines := nodes.draining()) != known:
                     known = deadlines
                     self._inbox.soon(partial(self._on_drain, deadlines))
-                    self._inbox.put(m.Draining(frozenset(deadlines)))
+                    self._inbox.put(
+                        m.Draining({node: ms / 1000 or math.inf for node, ms in deadlines.items()})
+                    )

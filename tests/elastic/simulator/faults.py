@@ -8,6 +8,8 @@ from tests.elastic.simulator.machines import NEVER, Cut
 
 LONGEST_BLIP = 25  # Ray gives no node up so soon
 
+NOTICE_SECONDS = 15
+
 
 def _hosts(world):
     return [host for host in world.hosts.values() if host is not world.head and not host.is_off]
@@ -147,14 +149,20 @@ def freeze_store(world):
 
 
 def _drain(world, host):
-    host.is_draining = True
-    world.tell(m.Draining(frozenset(each.id for each in world.hosts.values() if each.is_draining)))
+    host.is_draining, host.deadline = True, world.now + NOTICE_SECONDS
+    world.tell(m.Draining({each.id: each.deadline for each in world.hosts.values() if each.is_draining}))
 
 
 def drain(world):
     for host in _some(world, _hosts(world)):
         _drain(world, host)
-        _lasting(world, f"{host.id} is drained", 15, partial(world.switch_off, host, refuses=True), cost=0)
+        _lasting(
+            world,
+            f"{host.id} is drained",
+            NOTICE_SECONDS,
+            partial(world.switch_off, host, refuses=True),
+            cost=0,
+        )
         _replace(world, host)
 
 

@@ -22,6 +22,7 @@ class Host:
     is_cut: bool = False  # from the head
     is_given_up: bool = False  # by Ray, for good
     is_draining: bool = False
+    deadline: float = 0  # of its drain
     is_avoided: bool = False
     dark_since: float | None = None
     tier: int = 0
