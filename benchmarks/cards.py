@@ -21,7 +21,7 @@ import torch.distributed as dist
 from forge_ray.config import Job
 from forge_ray.config.parse import parse_assignments, updated
 from forge_ray.data.batch import Batch
-from forge_ray.elastic.status import Machine
+from forge_ray.elastic.status import CUDA_ENVIRONMENT, Machine
 from forge_ray.elastic.worker.gpu_check import describe_gpu
 from forge_ray.errors import BadInput
 from forge_ray.models.args import PRESETS
@@ -103,7 +103,7 @@ def on_card(card, names):
     """Each job's figures, from a process of the card's own."""
     command, variables = (
         [sys.executable, "-m", "benchmarks.cards", "--here", *names],
-        {"NULL_GPU": CARDS[card]},
+        {"NULL_GPU": CARDS[card]} | CUDA_ENVIRONMENT,
     )
     with subprocess.Popen(
         command, env=os.environ | variables, cwd=CHECKOUT, stdout=subprocess.PIPE
