@@ -61,8 +61,10 @@ def _stored_code(model: Model) -> dict[str, object]:
         if modules := project_modules(source, folders):
             return {field: name, "source": source, "modules": modules}
         return {"source": None, "modules": None}  # an installed package
+    if not model.source:
+        raise BadInput(f"say where {name} is, as file.py:{name} or module:{name}.")
     if model.modules is None:
-        return {"modules": project_modules(model.source or "", folders)}
+        return {"modules": project_modules(model.source, folders)}
     return {}
 
 
