@@ -94,9 +94,10 @@ def test_frozen_ranks_are_named_and_a_run_below_its_minimum_waits_with_its_state
         assert job.events("regroup")[0]["source"] == "replica"
         job.training_on(3, without=[second["pid"]])
 
+        earlier = len(job.events("waiting"))  # a slow start has one too
         three_nodes.freeze_node(third["node_id"])
         three_nodes.kill_node(second["node_id"])
-        waiting = job.until(lambda: job.events("waiting"), "it says what it waits for")[-1]
+        waiting = job.until(lambda: job.events("waiting")[earlier:], "it says what it waits for")[-1]
         assert "1 of 2 (cluster.min_workers)" in waiting["message"]
         three_nodes.kill_node(third["node_id"])
         three_nodes.add_node()
