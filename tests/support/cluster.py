@@ -18,7 +18,7 @@ class LocalCluster:
         head = {"num_cpus": 0, "include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
         self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.head_id = self._cluster.head_node.node_id
-        self.nodes = {}
+        self.nodes, self._frozen = {}, set()
         self.resize(nodes)
 
     def __enter__(self):
@@ -42,6 +42,7 @@ class LocalCluster:
         return node.node_id
 
     def resize(self, count):
+        self.kill_node(*self._frozen & self.nodes.keys())  # that a failed test has left behind
         while len(self.nodes) > count:
             self.kill_node(next(iter(self.nodes)))
         while len(self.nodes) < count:
@@ -55,6 +56,7 @@ class LocalCluster:
             self._cluster.remove_node(node, allow_graceful=False)
 
     def freeze_node(self, node_id):
+        self._frozen.add(node_id)
         _send(_family(self.nodes[node_id]), signal.SIGSTOP)
 
     def drain_node(self, node_id, seconds=30):
