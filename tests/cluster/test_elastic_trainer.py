@@ -73,6 +73,7 @@ def test_an_unchanged_function_goes_through_faults(cluster, tmp_path):
     assert {tuple(each["ranks"]) for each in job.notes("report")} == {(0,), (0, 1)}
     assert sum(each["has_checkpoint"] for each in job.notes("report")) == last // 5
 
+    assert [each["steps"] for each in job.notes("journaled")] == [[1, 2, 3, 4, 5]] * 2, "with the checkpoint"
     losses = job.losses()
     assert list(losses) == list(range(1, last + 1)) and losses[last] < losses[1] / 100
     with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:

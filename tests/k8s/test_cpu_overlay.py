@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 
 import pytest
 from ray._private import ray_constants
-from ray.cluster_utils import Cluster
 
 from forge_ray.storage import Folder
 from tests.k8s.rendered import Overlay
@@ -27,11 +26,7 @@ DRAIN_SECONDS = "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
 
 class OverlayCluster(LocalCluster):
     def __init__(self, overlay, workers):
-        self._options = overlay.start_options("worker")
-        head = overlay.start_options("head") | {"include_dashboard": False}
-        self._cluster = Cluster(initialize_head=True, head_node_args=head, enable_token_auth=True)
-        self.nodes = {}
-        self.resize(workers)
+        super().__init__(workers, head=overlay.start_options("head"), **overlay.start_options("worker"))
 
     def evict(self, node_id):
         """What `ray start --block` does on SIGTERM. True if the node left by itself, before the timeout."""

@@ -11,15 +11,19 @@ import psutil
 class LocalCluster:
     """A head without CPUs, and nodes with room for one worker each."""
 
-    def __init__(self, nodes=0, dashboard_port=None, **node_options):
+    def __init__(self, nodes=0, dashboard_port=None, head=None, **node_options):
         from ray.cluster_utils import Cluster
 
         self._options = {"num_cpus": 1, **node_options}
-        head = {"num_cpus": 0, "include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
+        dashboard = {"include_dashboard": bool(dashboard_port), "dashboard_port": dashboard_port}
+        head = {"num_cpus": 0, **dashboard, **(head or {})}
         self._cluster = Cluster(initialize_head=True, head_node_args=head)
         self.head_id = self._cluster.head_node.node_id
         self.nodes, self._frozen = {}, set()
-        self.resize(nodes)
+        with contextlib.ExitStack() as on_failure:  # a head that lived on would hold the next one's ports
+            on_failure.push(self)
+            self.resize(nodes)
+            on_failure.pop_all()
 
     def __enter__(self):
         return self

@@ -23,6 +23,8 @@ from torch.utils.data import DataLoader
 import forge_ray
 from forge_ray.config import Metrics
 from forge_ray.errors import BadInput
+from forge_ray.metrics.history import history
+from forge_ray.storage import Folder
 
 SCRIPT, FOLDER, STORAGE = sys.argv[1], Path(sys.argv[2]), sys.argv[3]
 STEPS_PER_CHECKPOINT = 5
@@ -88,6 +90,8 @@ def unchanged_function():
             checkpoint_upload_mode=train.CheckpointUploadMode["ASYNC" if step % 2 else "SYNC"],
             validation=is_last and rank == 0,
         )
+        if step == STEPS_PER_CHECKPOINT:
+            note("journaled", steps=[row["step"] for row in history(Folder(STORAGE) / "run")])
         if is_last:
             break
     ray.train.collective.barrier()

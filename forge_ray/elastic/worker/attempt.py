@@ -24,7 +24,7 @@ from forge_ray.elastic.worker.progress import Progress
 from forge_ray.elastic.worker.replicas import Replicas
 from forge_ray.errors import BadInput
 from forge_ray.metrics.worker.reported import ReportedMetrics
-from forge_ray.metrics.worker.reporter import Reporter
+from forge_ray.metrics.worker.reporter import JOURNAL_SECONDS, Reporter
 from forge_ray.profiling.memory import save_allocator_snapshot
 from forge_ray.runs import Submission
 
@@ -163,6 +163,8 @@ class Attempt:
         if not (self.uses_steps or self.assignment.snapshot or self.assignment.last_save.step):
             started = self.progress.last_step_ended or self.progress.began
             self.progress.finished(self.metrics.last_step, started, time.time())
+            if has_checkpoint:  # its steps are never redone, so their metrics must outlive this rank
+                self.reporter().flush(JOURNAL_SECONDS, unless=self.group.aborted)
 
     def ask_to_leave(self, durably: bool) -> None:
         self.must_leave_durably |= durably

@@ -15,12 +15,12 @@ from forge_ray.checkpoint.snapshots import SnapshotSaver
 from forge_ray.checkpoint.state import Shard, State, largest_shard_bytes, shard_rows
 from forge_ray.elastic.worker.attempt import Attempt
 from forge_ray.elastic.worker.replicas import Replicas
+from forge_ray.metrics.worker.reporter import JOURNAL_SECONDS
 
 # A resize waits this long for a checkpoint in progress. The next group makes up for one that it drops.
 COURTESY_SECONDS = 1.0
 # Ray ends a node's processes a minute after it has lost the head, so the group saves while it can.
 HEAD_LOST_SECONDS = 10.0
-JOURNAL_SECONDS = 5.0
 
 
 class Flags(NamedTuple):

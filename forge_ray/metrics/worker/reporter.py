@@ -20,6 +20,8 @@ MOST_HELD_STEPS = 100_000
 MOST_OPEN_CALLS = 64
 SAMPLE_SECONDS = 1.0
 HEARTBEAT_SECONDS = 5.0
+POLL_SECONDS = 0.05
+JOURNAL_SECONDS = 5.0  # the longest that a checkpoint waits for its steps to be stored
 LARGEST_COUNT = 2**40  # the journal's sums must fit 64 bits
 UNSTORED_VERSION = 1
 OPTIONAL_NUMBERS = (
@@ -147,8 +149,8 @@ class Reporter:
                 extra = None if self.rank else report.extra
                 self._unsent.append(report._replace(number=next(self._numbers), extra=extra))
 
-    def flush(self, timeout: float) -> bool:
-        """Whether every step reported so far reached the journal within `timeout` seconds."""
+    def flush(self, timeout: float, *, unless: threading.Event | None = None) -> bool:
+        """Whether every step reported so far reached the journal, in time and before `unless` was set."""
         deadline = time.monotonic() + timeout
         if not self._sending.acquire(timeout=timeout):
             return False
@@ -157,7 +159,10 @@ class Reporter:
                 answer = self._send_steps(urgent=True)
             finally:
                 self._sending.release()
-            answer.result(max(0, deadline - time.monotonic()))
+            while not concurrent.futures.wait([answer], min(timeout, POLL_SECONDS)).done:
+                if time.monotonic() > deadline or (unless and unless.is_set()):
+                    return False
+            answer.result()
         except Exception:
             return False
         return True
