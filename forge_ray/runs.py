@@ -10,13 +10,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
 
-from forge_ray.config import Job
 from forge_ray.errors import BadInput
 from forge_ray.storage import Folder
+
+if TYPE_CHECKING:
+    from forge_ray.config import Job
 
 FORMAT_VERSION = 1
 RENEW_SECONDS = 2.0
@@ -54,6 +56,8 @@ class Submission:
 
     def job(self) -> Job:
         """The resolved config."""
+        from forge_ray.config import Job  # not at the top: each node's snapshot actor would load pydantic
+
         return Job.model_validate(self.record()["config"])
 
     def ending(self) -> dict[str, Any] | None:

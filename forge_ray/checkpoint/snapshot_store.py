@@ -1,14 +1,17 @@
 """Snapshots as the nodes hold them: what each keeps, and which one is complete. Needs no torch."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from forge_ray.checkpoint.catalog import Receipt
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # The rest of a node's object store is left for shards on their way to a loading worker.
 STORE_SHARE = 0.85

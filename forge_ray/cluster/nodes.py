@@ -1,27 +1,32 @@
 """What the cluster's nodes offer, and whether they can be reached."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 import selectors
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import ray
 from ray._private.state import state as ray_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forge_ray.cluster.connect import cluster_is_named
-from forge_ray.config import Cluster
 from forge_ray.elastic.status import CUDA_ENVIRONMENT, Machine
 from forge_ray.errors import BadInput
 
+if TYPE_CHECKING:
+    from forge_ray.config import Cluster
+
 # Each knock is a new packet. The last one leaves after 1.1 s, so a blip of a second goes unnoticed.
 KNOCKS, KNOCK_SECONDS = 7, 0.18
+SURVEY_SECONDS = 20
 # Every worker sees all of its node's GPUs, as NCCL wants, and picks the one that Ray gave it.
 GPU_ENVIRONMENT = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} | CUDA_ENVIRONMENT
 # Training runs in a thread, and only the main arena can keep large blocks for the next step.
@@ -51,7 +56,7 @@ class Need:
         ours = GPU_ENVIRONMENT if self.gpus else CPU_ENVIRONMENT
         return self.environment | {"env_vars": self.environment.get("env_vars", {}) | ours}
 
-    def with_gpu(self) -> "Need":
+    def with_gpu(self) -> Need:
         return replace(self, resources=self.resources | {"GPU": 1}, may_turn_to_gpus=False)
 
     def slots(self, offer: Mapping[str, float]) -> int:
@@ -151,8 +156,11 @@ def describe_machine(paths: list[str], gpu_index: int | None) -> Machine:
     )
 
 
-def survey(need: Need, paths: list[str], timeout: float = 20) -> list[tuple[Machine, int]]:
-    """One node of each kind that could host a worker now, and the workers that its kind has room for."""
+def survey(need: Need, paths: list[str], meanwhile: Callable[[], None]) -> list[tuple[Machine, int]]:
+    """One node of each kind that could host a worker now, and the workers that its kind has room for.
+
+    Other nodes take a second or more to answer, and `meanwhile` is called to use that time.
+    """
     kinds: dict[tuple[bool, frozenset], tuple[str, int]] = {}
     here, gpu_index = own_id(), 0 if need.gpus else None
     for node_id, node in living().items():
@@ -163,7 +171,10 @@ def survey(need: Need, paths: list[str], timeout: float = 20) -> list[tuple[Mach
     remote = ray.remote(num_cpus=0, runtime_env=need.runtime_env)(describe_machine)
     calls = [remote.options(**on_node(node)).remote(paths, gpu_index) for node in room if node != here]
     machines = [describe_machine(paths, gpu_index)] if here in room else []
-    for call in ray.wait(calls, num_returns=len(calls), timeout=timeout)[0] if calls else []:
+    if calls:
+        meanwhile()
+        calls = ray.wait(calls, num_returns=len(calls), timeout=SURVEY_SECONDS)[0]
+    for call in calls:
         try:
             machines.append(ray.get(call))
         except ray.exceptions.RayError:

@@ -3,15 +3,16 @@
 It does no training, so it also answers for its node.
 """
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import psutil
 import ray
 from ray.exceptions import RayError
@@ -21,6 +22,9 @@ from forge_ray.checkpoint.snapshot_store import Generation, Snapshot, SnapshotSt
 from forge_ray.cluster.nodes import Address, knock, on_node, own_id
 from forge_ray.elastic.messages import NodeHeard
 from forge_ray.runs import Submission
+
+if TYPE_CHECKING:
+    import numpy as np
 
 TRANSFER_START_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 20e6

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from forge_ray.runs import Submission
 
 STACK_AFTER_SECONDS = 10
+# Unpickling a worker's first Train context would import these, while the whole group waits.
+NEEDED_BY_A_CONTEXT = ("forge_ray.cluster.ray_train.callbacks", "forge_ray.cluster.ray_train.controller")
 _BROKEN_CONNECTION = re.compile(r"gloo/transport|NCCL|Connection (closed|reset|refused)|Broken pipe")
 
 # A warm-up. It takes the submission's record and the device, and what it returns stays for every attempt.
@@ -190,7 +192,7 @@ class TrainWorker(ContextPerAttempt):
             from forge_ray.elastic.worker.attempt import WorkerContext
             from forge_ray.elastic.worker.gpu_check import keep_nccl_log
 
-            for name in imports.modules if imports else []:
+            for name in [*NEEDED_BY_A_CONTEXT, *(imports.modules if imports else [])]:
                 with contextlib.suppress(Exception):
                     importlib.import_module(name)
         keep_nccl_log()

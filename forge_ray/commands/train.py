@@ -6,6 +6,7 @@ Ray is imported only once the cluster is chosen, because a private cluster's set
 from __future__ import annotations
 
 import contextlib
+import importlib
 import math
 import time
 import uuid
@@ -56,7 +57,7 @@ def _preflight(plan: Plan, shared_paths: list[str]) -> tuple[Need, int]:
     need, admission, exclude = need_of(job.cluster), Admission(job), job.cluster.exclude
     found = [
         (machine, room)
-        for machine, room in survey(need, shared_paths)
+        for machine, room in survey(need, shared_paths, meanwhile=_import_ray_train)
         if not machine.node_is_named_in(exclude)
     ]
     newer = sum(
@@ -73,6 +74,11 @@ def _preflight(plan: Plan, shared_paths: list[str]) -> tuple[Need, int]:
     if plan.real_job and used:
         print(would_it_fit(plan.real_job, used))
     return need, lowest_tier
+
+
+def _import_ray_train() -> None:
+    with without_collecting():
+        importlib.import_module("forge_ray.cluster.launch")
 
 
 def would_it_fit(real_job: Job, machines: list[tuple[Machine, int]]) -> str:
@@ -103,9 +109,9 @@ def _launch(
         hub.event("fork", f"Forking from {record['parent']}.", parent=record["parent"])
         copy_into(submission, plan.fork_source)
 
-    with without_collecting():
-        from forge_ray.cluster.launch import launch
-        from forge_ray.cluster.runner.runner import RunSpec
+    _import_ray_train()
+    from forge_ray.cluster.launch import launch
+    from forge_ray.cluster.runner.runner import RunSpec
 
     shared = [submission.folder.path("submission.json")] if plan.run.is_local else []
     spec = RunSpec(
