@@ -1,6 +1,6 @@
 """forge-ray and Ray Train's documented elastic recipe through the same faults, on three one-worker nodes.
 
-usage: python benchmarks/faults.py [single] [soak] [overhead] [compiled]
+usage: python benchmarks/faults.py [start] [single] [soak] [overhead] [compiled]
        python benchmarks/faults.py [hosts] [hosts_soak] [hosts_strain] [torchft]
 
 The last four run a larger model on test hosts with a real network; see host_faults.py.
@@ -179,6 +179,25 @@ def cost(steps, began, ended):
     return idle, redone, in_use
 
 
+def start(options):
+    """With a core for the head and one for a node, since real ones share none."""
+    cores, seconds = os.sched_getaffinity(0), []
+    head, node = sorted(cores)[:2]
+    for _ in range(options.rounds):
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.sched_setaffinity, 0, cores)
+            os.sched_setaffinity(0, {head})
+            cluster = stack.enter_context(LocalCluster())
+            os.sched_setaffinity(0, {node})
+            cluster.add_node()
+            os.sched_setaffinity(0, {head})
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            submitted, side = time.time(), Ours(stack, cluster, folder, *options.set)
+            side.job.until(lambda side=side: "[start]" in side.job.log, "the start")
+            seconds.append(wait_for(side.steps, "the first step")[0].ended - submitted)
+    print(f"first step after {np.median(seconds):.1f} s: {np.round(seconds, 1)}", flush=True)
+
+
 def single(options):
     costs = defaultdict(list)
     for side, faults in ((Recipe, CYCLE), (Ours, CYCLE + FREEZES))[options.no_recipe :]:
@@ -285,7 +304,7 @@ def compiled(_):
 
 if __name__ == "__main__":
     on_hosts = (hosts, hosts_soak, hosts_strain, torchft)
-    parts = {part.__name__: part for part in (single, soak, overhead, compiled, *on_hosts)}
+    parts = {part.__name__: part for part in (start, single, soak, overhead, compiled, *on_hosts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)
