@@ -57,6 +57,9 @@ def prepare(
         int | None, Option(min=0, metavar="N", help="Set aside for evaluation. [default: 1%, at most 4 M]")
     ] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Count unreadable records and go on.")] = False,
+    merge_splits: Annotated[
+        bool, Option("--merge-splits", help="Train on files for evaluation too, such as test.jsonl.")
+    ] = False,
     workers: Annotated[
         int | None, Option(min=1, max=2**16, metavar="N", help="[default: one for each CPU]")
     ] = None,
@@ -76,6 +79,7 @@ def prepare(
         max_tokens=max_tokens,
         held_out_tokens=held_out_tokens,
         skip_bad=skip_bad,
+        merge_splits=merge_splits,
         separator=separator and re.sub(r"\\([ntf\\])", lambda found: ESCAPES[found[1]], separator),
         special_tokens=special_tokens and special_tokens.value,
     )

@@ -48,6 +48,7 @@ class Request:
     max_tokens: int | None = None
     held_out_tokens: int | None = None
     skip_bad: bool = False
+    merge_splits: bool = False
     separator: str | None = None
     special_tokens: str | None = None  # see Recipe
 
@@ -89,7 +90,7 @@ def make_plan(request: Request, say: Say) -> Plan:
         raise BadInput(
             f"--output {output} holds other files, such as {names[0]}. Give a new or empty folder."
         )
-    sources = find_sources(request.inputs, output, request.reading, say)
+    sources = find_sources(request.inputs, output, request.reading, say, request.merge_splits)
     tokenizer = load_tokenizer(request.tokenizer, request.bos, request.eos)
     if sources[0].kind == "dclm":
         if request.separator:

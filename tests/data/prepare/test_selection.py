@@ -100,9 +100,20 @@ def test_a_part_with_another_field_is_not_left_out(tmp_path, files):
 
 
 def test_files_that_are_named_are_read(tmp_path):
-    files = {"train.jsonl": DATA, "test.jsonl": OTHER, "LICENSE.txt": b"MIT"}
+    files = {"web/data.jsonl": DATA, "dev/data.jsonl": OTHER, "LICENSE.txt": b"MIT"}
     folder = folder_of(tmp_path, files)
     assert corpus_of(tmp_path, [folder / name for name in files]) == ["MIT", "another", *TEXTS]
+
+
+@pytest.mark.parametrize("names", [("train.jsonl", "test.jsonl"), ("train/0.jsonl", "valid/0.jsonl")])
+def test_splits_that_the_shell_has_named_are_merged_only_on_request(tmp_path, names):
+    folder = folder_of(tmp_path, dict(zip(names, (DATA, OTHER), strict=True)))
+    named = [folder / name for name in names]
+    with pytest.raises(BadInput, match=f"evaluation .*{names[1]}.* --merge-splits"):
+        prepared(named, tmp_path / "out")
+    for inputs, output in ((named, tmp_path / "of-names"), (folder, tmp_path / "of-folder")):
+        prepared(inputs, output, merge_splits=True)
+        assert sorted(stored_texts(output)) == ["another", *TEXTS]
 
 
 def test_links_give_each_file_once(tmp_path):

@@ -1,5 +1,6 @@
 """Which of the files that the user named are the corpus. Where that is not plain, the user must say."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -38,14 +39,17 @@ COPY = re.compile(r"( ?\(\d+\)|[-_ ]+copy( \d+)?)$", re.IGNORECASE)
 
 
 def find_sources(
-    inputs: Sequence[str], output: Folder, reading: Reading, say: Callable[[str], None]
+    inputs: Sequence[str], output: Folder, reading: Reading, say: Callable[[str], None], merge_splits: bool
 ) -> list[Source]:
     """Each file once, sorted, so that the order of the arguments does not matter."""
     found: dict[str, Source] = {}
     for given in dict.fromkeys(inputs):
         listing = list_files(given)
         files = {place: file for place, file in listing.files.items() if not place.startswith(f"{output}/")}
-        chosen = dclm.shards(files) or _choose(given, listing._replace(files=files), reading, say)
+        if not (chosen := dclm.shards(files)):
+            chosen = _choose(given, listing._replace(files=files), reading, say)
+            if not merge_splits:
+                _refuse_merged_splits(f"{given} holds", chosen, listing.root, are_named=False)
         found |= {each.location: each for each in chosen}
     distinct: dict[str, Source] = {}
     for location in sorted(found):
@@ -57,6 +61,9 @@ def find_sources(
             f"DCLM's shards ({_named(shards)}) cannot share a dataset with text. "
             "Prepare each apart, and mix them in data.path."
         )
+    if not (merge_splits or shards):  # the shell turns *.jsonl into names before we see it
+        root = os.path.commonprefix(list(found)).rpartition("/")[0]  # noqa: RUF071 - these may be URIs
+        _refuse_merged_splits("The inputs hold", sources, root, are_named=True)
     _refuse_twins(sources, reading)
     return sources
 
@@ -72,7 +79,6 @@ def _choose(given: str, listing: Listing, reading: Reading, say: Callable[[str],
     if not chosen:
         holds = f" It holds {_named(left)}." if len(left) > 1 else ""
         raise BadInput(f"{given} has nothing that prepare reads: {FORMATS}.{holds}")
-    _refuse_merged_splits(given, chosen, listing.root)
     if left:
         say(f"Left out {len(left):,} file(s) in {given} that are not documents: {_named(left)}")
     return chosen
@@ -164,7 +170,8 @@ def _has_no_documents(source: Source, reading: Reading) -> bool:
         return True
 
 
-def _refuse_merged_splits(given: str, sources: list[Source], root: str) -> None:
+def _refuse_merged_splits(subject: str, sources: list[Source], root: str, *, are_named: bool) -> None:
+    """Among files that were named, it takes a pair such as train.jsonl and test.jsonl."""
     trains, plain, tests = set(), set(), {}  # each by what its path has before the split's name
     for source in sources:
         relative = split_name(source.location)[0][len(root) :].lower()
@@ -179,14 +186,14 @@ def _refuse_merged_splits(given: str, sources: list[Source], root: str) -> None:
         source.location
         for source, before in tests.items()
         if before in trains
-        or before.rstrip("-_.") in plain
-        or (source.kind != "text" and (trains or before.endswith("/")))
+        or (not are_named and before.rstrip("-_.") in plain)
+        or (not are_named and source.kind != "text" and (trains or before.endswith("/")))
     ]
     if merged and len(tests) < len(sources):
         others = [each.location for each in sources if each not in tests]
         raise BadInput(
-            f"{given} holds files for evaluation ({_named(merged)}) beside others ({_named(others)}), "
-            "and a model would train on both. Name the files or the folder to train on."
+            f"{subject} files for evaluation ({_named(merged)}) beside others ({_named(others)}), "
+            "and a model would train on both. Name only what it should train on, or add --merge-splits."
         )
 
 
