@@ -65,13 +65,16 @@ def test_an_unchanged_function_goes_through_faults(cluster, tmp_path):
     assert result["returned"]["kept"] == [last - 5, last]
     assert (result["metrics"]["step"], result["metrics"]["score"]) == (last, 7)
     assert (result["path"], result["files"]) == (job.run.uri, [True, True])
-    assert len(list(tmp_path.glob("run/checkpoint_2*"))) == 2
+    folders = {each.name for each in tmp_path.glob("run/checkpoint_2*")}
+    reported = [each["checkpoint"] for each in job.notes("report") if each["checkpoint"]]
+    assert folders.intersection(reported) == set(reported[-2:])
+    assert len(folders.difference(reported)) <= 1, "only the kill may cut an upload short"
     assert job.notes("connected")[0]["value"]
 
     assert {each["rows"] * each["world_size"] for each in job.notes("began")} == {8}
     assert [each["ranks"] for each in job.notes("exception")] == [[0]]
     assert {tuple(each["ranks"]) for each in job.notes("report")} == {(0,), (0, 1)}
-    assert sum(each["has_checkpoint"] for each in job.notes("report")) == last // 5
+    assert len(reported) == last // 5
 
     assert [each["steps"] for each in job.notes("journaled")] == [[1, 2, 3, 4, 5]] * 2, "with the checkpoint"
     losses = job.losses()

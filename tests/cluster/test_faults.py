@@ -13,7 +13,7 @@ from tests.support.jobs import forge_ray, start_job
 from tests.support.reference import undisturbed_losses
 from tests.support.servers import wait_for
 
-ENDLESS = ["train.steps=1000000", "train.dtype=float32", "optimizer.lr=3e-4"]
+ENDLESS = ["train.steps=1000000", "train.dtype=float32", "optimizer.lr=3e-4", "optimizer.decay_share=0"]
 
 # A user's block that misbehaves on the nodes for which the test leaves a file.
 JOB_FILE = """

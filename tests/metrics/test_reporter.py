@@ -24,6 +24,21 @@ def test_after_a_flush_the_journal_has_every_step(tmp_path):
             rank.close()
 
 
+def test_a_delivery_waits_for_the_hub_and_for_no_other_rank(tmp_path):
+    with simulated(tmp_path) as simulation:
+        received = []
+
+        def send(batch):
+            received.extend(report.step for report in batch.steps)
+            return simulation.collector.receive(batch)
+
+        rank = Reporter(worker(0, 2), send, dict)
+        rank.step(1, tokens=10, loss=1.0)
+        assert rank.deliver(60) and received == [1]
+        assert not list(history(simulation.run, every_step=True))
+        rank.close(0)
+
+
 def test_tensors_are_read_off_the_steps_thread_with_the_value_they_had(tmp_path, monkeypatch):
     readers, read = set(), torch.Tensor.__float__
     monkeypatch.setattr(

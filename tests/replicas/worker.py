@@ -163,6 +163,8 @@ class Worker:
     def flush(self, timeout):
         return True
 
+    deliver = flush
+
     def close(self, timeout):
         """Every report has been sent."""
 

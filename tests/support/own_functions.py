@@ -52,7 +52,8 @@ def fit(function, name, workers, *, mlflow=False, run=None, **options):
 
 class Noting(train.UserCallback):
     def after_report(self, run_context, metrics, checkpoint):
-        note("report", ranks=[each["rank"] for each in metrics], has_checkpoint=bool(checkpoint))
+        name = checkpoint and Path(checkpoint.path).name
+        note("report", ranks=[each["rank"] for each in metrics], checkpoint=name)
 
     def after_exception(self, run_context, worker_exceptions):
         note("exception", ranks=list(worker_exceptions))

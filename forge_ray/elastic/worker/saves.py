@@ -21,6 +21,7 @@ from forge_ray.metrics.worker.reporter import JOURNAL_SECONDS
 COURTESY_SECONDS = 1.0
 # Ray ends a node's processes a minute after it has lost the head, so the group saves while it can.
 HEAD_LOST_SECONDS = 10.0
+DELIVERY_SECONDS = 0.5
 
 
 class Flags(NamedTuple):
@@ -72,8 +73,8 @@ class Saves:
         )
         attempt.cleanup.callback(self._durable.abandon)
         complete = given.snapshot.generation if given.snapshot and restored.source == "snapshot" else None
-        replicate = given.stores.replicator(given.rank, attempt.group.aborted.is_set)
-        self._snapshots = SnapshotSaver(self._copier, given.attempt, replicate, complete)
+        self._send_shard = given.stores.replicator(given.rank, attempt.group.aborted.is_set)
+        self._snapshots = SnapshotSaver(self._copier, given.attempt, self._replicate, complete)
         self._holders: list[list[str]] = []  # by shard; empty where there are no snapshots
         self._shard_bytes, self._has_stepped = -1, False
         self._shards = first.count
@@ -208,6 +209,11 @@ class Saves:
         if is_complete := not self._control.on_any_rank(not self._snapshots.is_stored):
             self._snapshots.confirm()
         return is_complete
+
+    def _replicate(self, *arguments: Any) -> bool:
+        if self._attempt.assignment.rank == 0:  # these steps are never redone, and only it has their metrics
+            self._attempt.reporter().deliver(DELIVERY_SECONDS)
+        return self._send_shard(*arguments)
 
     def _unjournaled(self) -> bytes:
         reporter = self._attempt.reporter()

@@ -151,12 +151,27 @@ class Reporter:
 
     def flush(self, timeout: float, *, unless: threading.Event | None = None) -> bool:
         """Whether every step reported so far reached the journal, in time and before `unless` was set."""
+        return self._send_now(timeout, unless, urgent=True)
+
+    def deliver(self, timeout: float) -> bool:
+        """Whether the hub has every step so far. Unlike `flush`, it waits for no other rank or storage."""
+        return self._send_now(timeout, None, urgent=False)
+
+    def close(self, timeout: float = 5) -> None:
+        """With no timeout this returns at once, and what is not stored yet follows in the background."""
+        self._closed.set()
+        if timeout:
+            deadline = time.monotonic() + timeout
+            self._thread.join(timeout)
+            concurrent.futures.wait(self._answers, max(0, deadline - time.monotonic()))
+
+    def _send_now(self, timeout: float, unless: threading.Event | None, *, urgent: bool) -> bool:
         deadline = time.monotonic() + timeout
         if not self._sending.acquire(timeout=timeout):
             return False
         try:
             try:
-                answer = self._send_steps(urgent=True)
+                answer = self._send_steps(urgent)
             finally:
                 self._sending.release()
             while not concurrent.futures.wait([answer], min(timeout, POLL_SECONDS)).done:
@@ -166,14 +181,6 @@ class Reporter:
         except Exception:
             return False
         return True
-
-    def close(self, timeout: float = 5) -> None:
-        """With no timeout this returns at once, and what is not stored yet follows in the background."""
-        self._closed.set()
-        if timeout:
-            deadline = time.monotonic() + timeout
-            self._thread.join(timeout)
-            concurrent.futures.wait(self._answers, max(0, deadline - time.monotonic()))
 
     def _keep_sending(self) -> None:
         closing = False
