@@ -50,7 +50,7 @@ class Group:
         self.was_called_off = False
         self._over_since = math.inf
         self._last_seen_stopped = -math.inf
-        self._several_were_stopped = False
+        self._several_were_stopped = self._all_were_stopped = False
 
     @property
     def first(self) -> Status:
@@ -175,7 +175,10 @@ class Group:
         stopped = [rank for rank in self.inside() if self.workers[rank].is_stopped]
         if stopped:
             self._last_seen_stopped = self._liveness.now
-        limit = ALL_FROZEN_SECONDS if len(stopped) == len(self.workers) > 1 else FROZEN_SECONDS
+        # When all wake up together, their nodes say so one by one.
+        are_all_stopped = len(stopped) == len(self.workers) > 1
+        self._all_were_stopped = are_all_stopped or (bool(stopped) and self._all_were_stopped)
+        limit = ALL_FROZEN_SECONDS if self._all_were_stopped else FROZEN_SECONDS
         frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
         if frozen and not can_spare([self.workers[rank] for rank in stopped]):
             limit = SILENCE_LIMIT_SECONDS

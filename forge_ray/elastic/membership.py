@@ -109,8 +109,11 @@ class Membership:
         distrusted = self._distrusted(usable, suspect)
         if self._links.are_broken:
             weights: Counter[str] = Counter()
+            newest = max((each.status.step for each in usable if each in ranked), default=0)
             for each in usable:  # of equal sets, the more trusted wins, and then the one that is training
                 weights[each.node.id] += 1_000_000 - 10_000 * (each in distrusted) + 100 * (each in ranked)
+                # A cut in the middle of a commit leaves one side a step ahead.
+                weights[each.node.id] += each in ranked and each.is_idle and each.status.step == newest
             cut_off = self._links.cut_off(weights)
             usable = [each for each in usable if each.node.id not in cut_off]
         trusted = [each for each in usable if each not in distrusted]

@@ -18,6 +18,7 @@ class Cluster:
     def __init__(self, workers, min_workers=1, offences=(), **settings):
         self.now, self.actions, self.group = 1000.0, [], None
         self.statuses, self.nodes, self.fenced, self.arrivals = {}, {}, {}, 0
+        self.stopped, self.unreachable = {}, {}  # pids and nodes, by node
         settings = m.Settings(min_workers, settings.pop("max_workers", 8), "head", **settings)
         self.controller = Controller(settings, LastSave(0, self.now), offences, self.now)
         self.tell(*(self.arrival(f"node-{number}") for number in range(workers)))
@@ -32,7 +33,10 @@ class Cluster:
         """No time passes."""
         while True:
             heard = [m.WorkerHeard(*each) for each in self.statuses.items()]
-            stores = [m.NodeHeard(node, {}, fenced) for node, fenced in self.fenced.items()]
+            stores = [
+                m.NodeHeard(node, {}, fenced, frozenset(self.stopped.get(node, ())))
+                for node, fenced in self.fenced.items()
+            ]
             actions = self.controller.step([*events, *heard, *stores], self.now)
             self.actions += actions
             if not actions:
@@ -53,7 +57,9 @@ class Cluster:
             case m.FenceStores(attempt, nodes):
                 self.fenced |= dict.fromkeys(nodes, attempt)
             case m.ProbeLinks(probe, nodes):
-                return [m.LinksProbed(probe, node, frozenset()) for node in nodes]
+                return [
+                    m.LinksProbed(probe, node, frozenset(self.unreachable.get(node, ()))) for node in nodes
+                ]
         return None
 
     def wait(self, seconds):
@@ -145,6 +151,32 @@ def test_links_are_probed_soon_after_a_long_step_should_have_ended_and_no_sooner
     assert not cluster.sent(m.ProbeLinks)
     cluster.wait(1)
     assert cluster.sent(m.ProbeLinks)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_of_two_replicas_that_are_cut_apart_in_a_commit_the_one_ahead_goes_on(ahead):
+    cluster = Cluster(2)
+    cluster.train(5)
+    for rank in range(2):
+        step = 5 + (rank == ahead)
+        cluster.set(rank, step=step, replicas=2, held=(HeldShard(Version(1, step), (1, rank), 0, 1),))
+    cluster.unreachable = {"node-0": {"node-1"}, "node-1": {"node-0"}}
+    cluster.wait(15)
+    assert (cluster.group.workers, cluster.group.replica) == ([ahead], Version(1, 6))
+
+
+def test_workers_that_were_all_paused_survive_although_their_nodes_tell_of_the_end_one_by_one():
+    cluster = Cluster(2)
+    cluster.train(5)
+    for rank in range(2):
+        cluster.set(rank, replicas=2, held=(HeldShard(Version(1, 5), (1, rank), 0, 1),))
+    cluster.stopped = {"node-0": {0}, "node-1": {1}}
+    cluster.wait(10)
+    del cluster.stopped["node-0"]
+    cluster.wait(1)
+    assert not cluster.sent(m.ReleaseWorker)
+    cluster.wait(6)
+    assert cluster.sent(m.ReleaseWorker) == [m.ReleaseWorker(1)], "it has not woken up after all"
 
 
 def test_nobody_is_blamed_when_all_wait_in_one_collective():
