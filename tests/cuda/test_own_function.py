@@ -1,5 +1,6 @@
 """A user's training function on two stand-in GPUs."""
 
+import math
 import os
 import signal
 import sys
@@ -43,10 +44,16 @@ def test_each_worker_has_its_own_gpu_and_steps_restores_after_a_killed_worker(tm
     def devices(workers):
         return {(tmp_path / f"device-{worker['pid']}").read_text() for worker in workers}
 
+    def has_a_snapshot():
+        """The two ages are equal until then."""
+        ages = job.status()["metrics"]
+        return ages.get("cluster/checkpoint_age_sec", 0) > ages.get("cluster/snapshot_age_sec", math.inf) + 1
+
     with running(command, log, env=env, cwd=CHECKOUT) as process:
         job = RunningJob(process, Folder(tmp_path / "own"), log)
         victim, survivor = workers = job.training_on(2, steps=20)
         assert devices(workers) == {"cuda:0", "cuda:1"}
+        job.until(has_a_snapshot, "a complete snapshot")
         os.kill(victim["pid"], signal.SIGKILL)
         workers = job.training_on(2, without=[victim["pid"]])
         assert survivor["pid"] in [worker["pid"] for worker in workers]

@@ -107,10 +107,12 @@ def test_a_newcomer_lost_while_nccl_connects_costs_the_replica_nothing(workers, 
 def test_a_newcomer_copies_its_shard_from_a_peer(workers, names):
     train(workers, ONE_EACH)
     workers.disband()
-    (held,), newcomer = workers["a0"].status().held, workers["b1"]
+    newcomer = workers["b1"]
+    # An abort can leave the replicas one step apart.
+    step = max(held.version.step for name in names.split() for held in workers[name].status().held)
     surplus = newcomer.read("received_bytes") - newcomer.read("sent_bytes")
     train(workers, names)
-    assert newcomer.status().restored == (held.version.step, "replica")
+    assert newcomer.status().restored == (step, "replica")
     shard = STATE_BYTES_PER_PARAMETER * workers.parameters / names.count("b")
     workers.disband()
     copied = newcomer.read("received_bytes") - newcomer.read("sent_bytes") - surplus

@@ -319,9 +319,11 @@ class TestStorageFaults:
     def test_a_replacement_trains_while_the_upload_hangs(self, network, storage, job):
         trains_on(job, *network.hosts)
         began, step = time.time(), printed_step(job)
+        regroups = job.log.count("Regrouped on")
         with storage.stalled():
             os.kill(min(network.hosts[0].worker_pids()), signal.SIGKILL)
-            job.until(lambda: printed_step(job) >= step + 20, "training resumes", timeout=60)
+            job.until(lambda: job.log.count("Regrouped on") > regroups, "training resumes", timeout=60)
+            job.until(lambda: printed_step(job) >= step + 20, "training goes on")
         assert regroup_since(job, began, world_size=4)["source"] == "snapshot"
 
     def test_a_worker_that_starts_during_an_outage_is_not_blamed(self, network, storage, job):
