@@ -52,7 +52,7 @@ class WorkerDied(NamedTuple):
     """Also of one that never arrived."""
 
     worker: int
-    reason: str = ""
+    reason: str = ""  # empty if it went with its node
 
 
 class NodeHeard(NamedTuple):

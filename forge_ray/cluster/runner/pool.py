@@ -25,6 +25,7 @@ from forge_ray.elastic.status import Machine, Status
 from forge_ray.errors import BadInput
 
 RETRY_SECONDS = 0.1
+NODE_DIED = "The actor died because its node has died."  # Ray's error has no field for it
 # Heartbeats would flood the dashboard's list of tasks.
 _WORKER = ray.remote(max_concurrency=16, enable_task_events=False)(TrainWorker)
 
@@ -226,4 +227,9 @@ class Pool:
             self._inbox.after(RETRY_SECONDS, again)
             return None
         self.release(number)
-        return m.WorkerDied(number, "" if getattr(error, "preempted", False) else str(error))
+        return m.WorkerDied(number, reason_to_blame(error))
+
+
+def reason_to_blame(error: BaseException) -> str:
+    """Empty for an actor that went with its node. A dead node takes along all that waited in its queue."""
+    return "" if getattr(error, "preempted", False) or NODE_DIED in str(error) else str(error)
