@@ -50,7 +50,7 @@ class Group:
         self.was_called_off = False
         self._over_since = math.inf
         self._last_seen_stopped = -math.inf
-        self._several_were_stopped = self._all_were_stopped = False
+        self._most_stopped = 0  # at once, since all last ran
 
     @property
     def first(self) -> Status:
@@ -176,15 +176,13 @@ class Group:
         if stopped:
             self._last_seen_stopped = self._liveness.now
         # When all wake up together, their nodes say so one by one.
-        are_all_stopped = len(stopped) == len(self.workers) > 1
-        self._all_were_stopped = are_all_stopped or (bool(stopped) and self._all_were_stopped)
-        limit = ALL_FROZEN_SECONDS if self._all_were_stopped else FROZEN_SECONDS
+        self._most_stopped = max(self._most_stopped, len(stopped)) if stopped else 0
+        limit = ALL_FROZEN_SECONDS if self._most_stopped == len(self.workers) > 1 else FROZEN_SECONDS
         frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
         if frozen and not can_spare([self.workers[rank] for rank in stopped]):
             limit = SILENCE_LIMIT_SECONDS
             frozen = [rank for rank in stopped if self.workers[rank].stopped_seconds >= limit]
-        self._several_were_stopped = len(stopped) > 1 or (bool(stopped) and self._several_were_stopped)
-        return self._lose(frozen, Loss(f"was frozen for {limit:.0f} s", not self._several_were_stopped))
+        return self._lose(frozen, Loss(f"was frozen for {limit:.0f} s", self._most_stopped <= 1))
 
     def lose_stuck(self) -> list[Worker]:
         """In a hang, the others wait for the rank that has entered the fewest collectives."""
