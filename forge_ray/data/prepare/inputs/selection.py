@@ -181,13 +181,16 @@ def _refuse_merged_splits(subject: str, sources: list[Source], root: str, *, are
             trains.add(relative[: words[-1].start()])
         else:
             tests[source] = relative[: words[-1].start()]
-    # Among texts, "test" is as likely to be part of a title.
+
+    def is_suspect(source: Source, before: str) -> bool:
+        # Among texts, "test" is as likely to be part of a title.
+        is_among_records = source.kind != "text" and bool(trains or before.endswith("/"))
+        return is_among_records or before.rstrip("-_.") in plain
+
     merged = [
         source.location
         for source, before in tests.items()
-        if before in trains
-        or (not are_named and before.rstrip("-_.") in plain)
-        or (not are_named and source.kind != "text" and (trains or before.endswith("/")))
+        if before in trains or (not are_named and is_suspect(source, before))
     ]
     if merged and len(tests) < len(sources):
         others = [each.location for each in sources if each not in tests]
